@@ -1,0 +1,109 @@
+"""The one place that chooses between a Triton kernel and its PyTorch twin."""
+
+import functools
+import os
+import subprocess
+import warnings
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from apex._ops.torch_private import is_plain_eager
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+PLAIN_TYPES = (Tensor, Parameter)
+
+_warned: set[str] = set()
+
+
+def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bool:
+    """Whether an operation on these tensors takes its kernel.
+
+    `small` says that the problem is too small to repay a launch from Python. float64 always takes the twin.
+    """
+    if not is_plain_eager():
+        return False
+    if small and backend() != "triton":
+        return False
+    device = first.device
+    for tensor in (first, *others):
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES
+            or tensor.dtype is torch.float64
+            or tensor.device != device
+            or tensor.is_nested
+        ):
+            return False
+    return kernels_run_on(device)
+
+
+def kernels_run_on(device: torch.device) -> bool:
+    """Whether kernels are used on `device`. The first time that a GPU cannot have them, warn."""
+    forced = backend()
+    if forced == "torch":
+        return False
+    if device.type != "cuda":
+        if forced != "triton" or device.type != "cpu":
+            return False
+        if torch.cuda.is_available() and not _is_interpreting():
+            return False  # the CPU side of a GPU run
+    problem = kernel_problem(device)
+    if problem is None:
+        return True
+    if forced == "triton":
+        raise RuntimeError(f"APEX_BACKEND=triton, but apex's kernels cannot run on {device}: {problem}")
+    if problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(
+            f"apex is using slower PyTorch operators, because its kernels cannot run: {problem} "
+            "APEX_BACKEND=torch silences this.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return False
+
+
+def backend() -> str:
+    """APEX_BACKEND: "torch", "triton", or "" for the automatic choice."""
+    value = os.environ.get("APEX_BACKEND", "")
+    if value not in ("", "torch", "triton"):
+        raise ValueError(f"APEX_BACKEND is {value!r}. Set it to 'torch' or 'triton', or leave it unset.")
+    return value
+
+
+@functools.cache
+def kernel_problem(device: torch.device) -> str | None:
+    """Launch a trivial kernel, once per device. Returns None if it ran, or else the cause and the fix."""
+    if device.type == "cuda" and _is_interpreting():
+        return "TRITON_INTERPRET is set, and the interpreter cannot reach GPU memory. Unset it."
+    if device.type != "cuda" and not _is_interpreting():
+        return "there is no GPU. Unset APEX_BACKEND, or set TRITON_INTERPRET=1 to interpret the kernels."
+    try:
+        from apex._kernels.probe import probe
+
+        probe(device)
+    except torch.OutOfMemoryError:
+        raise  # passes, so it must not be remembered as a broken installation
+    except Exception as error:
+        detail = str(error).strip().partition("\n")[0][:200]
+        return f"{type(error).__name__}: {detail.rstrip('.')}. {_fix_for(error)}"
+    return None
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _fix_for(error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return "Install the Triton release that your PyTorch requires (`pip show torch` names it)."
+    if isinstance(error, subprocess.CalledProcessError):
+        return "Triton could not build its C launcher, usually for want of Python.h. Install python3-dev."
+    if "C compiler" in str(error) or (isinstance(error, OSError) and error.filename == os.environ.get("CC", "")):
+        return "Triton needs a C compiler. Install gcc or clang, or point CC at one."
+    if isinstance(error, OSError):
+        return "Point TRITON_CACHE_DIR at a folder that you can write to."
+    if "libcuda" in str(error):
+        return "Point TRITON_LIBCUDA_PATH at the folder that holds the driver's libcuda.so.1."
+    return "Check that your Triton release is the one that your PyTorch requires, and that it supports this GPU."

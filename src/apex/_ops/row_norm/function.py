@@ -1,0 +1,172 @@
+"""The row norm's choice of path, and its autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.gate import PLAIN_TYPES, use_kernel
+from apex._ops.row_norm.settings import Settings
+from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_torch, row_norm_torch
+from apex._ops.torch_private import is_plain_eager
+
+# Below this many elements, PyTorch's operator has finished before Python could have launched ours.
+SMALL = 2**22
+
+Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:
+    """The differentiable norm of `x`: contiguous, and not a view."""
+    if is_plain_eager() and type(x) in PLAIN_TYPES and not x.is_nested and (size := x.numel()):
+        if settings.memory_efficient and torch.is_grad_enabled():
+            return _RowNorm.apply(x, weight, bias, settings)[0]
+        if use_kernel(x, weight, bias, small=size < SMALL):
+            if torch.is_grad_enabled():
+                return _RowNorm.apply(x, weight, bias, settings)
+            return _forward_kernel(x, weight, bias, settings)[0]
+    return row_norm_torch(x, weight, bias, settings)
+
+
+def row_norm_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """y, and flat statistics: the mean (None for RMS norm) and the reciprocal standard deviation. No autograd."""
+    if x.numel() and use_kernel(x, weight, bias):
+        return _forward_kernel(x, weight, bias, settings)
+    with torch.no_grad():
+        return row_norm_forward_torch(x, weight, bias, settings)
+
+
+def row_norm_backward(
+    dy: Tensor,
+    saved: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    settings: Settings,
+) -> Gradients:
+    """dx, dweight and dbias from what `row_norm_forward` gave. `saved` is the output if memory efficient, else x."""
+    if dy.shape != saved.shape:
+        raise RuntimeError(f"the gradient has shape {tuple(dy.shape)}, but the saved tensor {tuple(saved.shape)}.")
+    if settings.memory_efficient or not settings.centred:
+        mean = None
+    elif mean is None:
+        raise RuntimeError("mean is None, which is allowed only with memory_efficient=True.")
+    rows = math.prod(saved.shape[: -len(settings.shape)])
+    for name, statistic in (("mean", mean), ("invvar", rstd)):
+        if statistic is not None and statistic.numel() != rows:
+            raise RuntimeError(f"{name} has {statistic.numel()} elements, but the input has {rows} rows.")
+    if saved.numel() and use_kernel(dy, saved, weight, bias, mean, rstd):
+        mean = None if mean is None else mean.float().contiguous()
+        return _backward_kernel(dy, saved, weight, bias, mean, rstd.float().contiguous(), settings, True)
+    with torch.no_grad():
+        return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings)
+
+
+def forward_into_context(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:
+    """The body of a Function's `forward`."""
+    return _forward_and_save(ctx, x, weight, bias, settings)[0]
+
+
+def backward_from_context(ctx: Any, dy: Tensor, drstd: Tensor | None = None, parameters: bool = True) -> Gradients:
+    """The body of its `backward`. `parameters` says whether their gradients are wanted."""
+    saved, weight, bias, mean, rstd = ctx.saved_tensors
+    settings = ctx.settings
+    if drstd is None and saved.numel() and use_backward_kernel(dy, saved, weight, bias, rstd):
+        return _backward_kernel(dy, saved, weight, bias, mean, rstd, settings, parameters)
+    if torch.is_grad_enabled() and not settings.memory_efficient:
+        found: Any = gradients_through(lambda x, w, b: row_norm_torch(x, w, b, settings), (saved, weight, bias), dy)
+        return found
+    return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings, drstd)
+
+
+class _RowNorm(torch.autograd.Function):
+    """When memory efficient it also returns rstd: with x gone, a second derivative must flow back through that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Any:
+        y, rstd = _forward_and_save(ctx, x, weight, bias, settings)
+        if not settings.memory_efficient:
+            return y
+        ctx.set_materialize_grads(False)
+        return y, rstd
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, drstd: Tensor | None = None) -> Any:
+        if dy is None:
+            dy = torch.zeros_like(ctx.saved_tensors[0])
+        return *backward_from_context(ctx, dy, drstd, ctx.needs_input_grad[1] or ctx.needs_input_grad[2]), None
+
+
+def _forward_and_save(
+    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    y, mean, rstd = row_norm_forward(x, weight, bias, settings)
+    ctx.settings = settings
+    if settings.memory_efficient:
+        ctx.save_for_backward(y, weight, bias, None, rstd)
+    else:
+        ctx.save_for_backward(x, weight, bias, mean, rstd)
+    return y, rstd
+
+
+def _forward_kernel(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    from apex._kernels.row_norm_forward import forward
+
+    return forward(
+        x.contiguous(),
+        _contiguous(weight),
+        _contiguous(bias),
+        math.prod(settings.shape),
+        settings.eps,
+        settings.centred,
+        settings.one_plus,
+        settings.round_to,
+        settings.output_dtype,
+    )
+
+
+def _backward_kernel(
+    dy: Tensor,
+    saved: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    settings: Settings,
+    parameters: bool,
+) -> Gradients:
+    from apex._kernels.row_norm_backward import backward
+
+    dx, dweight, dbias = backward(
+        dy.contiguous(),
+        saved.contiguous(),
+        _contiguous(weight),
+        _contiguous(bias),
+        mean,
+        rstd,
+        math.prod(settings.shape),
+        settings.least_gain if settings.memory_efficient else None,
+        settings.centred,
+        settings.one_plus,
+        settings.round_to,
+        (
+            settings.input_dtype,
+            weight.dtype if parameters and weight is not None else None,
+            bias.dtype if parameters and bias is not None else None,
+        ),
+    )
+    if len(settings.shape) > 1:
+        dweight = None if dweight is None else dweight.view(settings.shape)
+        dbias = None if dbias is None else dbias.view(settings.shape)
+    return dx, dweight, dbias
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

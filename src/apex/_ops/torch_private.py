@@ -1,0 +1,55 @@
+"""The private PyTorch names that operations rely on. (Those of amp's O1 are in `apex.amp._autograd_casts`.)"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_plain_eager() -> bool:
+    """False while anything traces or transforms operators, since a kernel launch would be invisible to it."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_dispatch_mode(_PROXY) is not None
+        or torch._C._get_dispatch_mode(_FAKE) is not None
+    )
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` is one of the storageless gradients that `autograd.grad(is_grads_batched=True)` passes."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that other tensors have the type, device, dtype, shape and strides of these. Keeps none alive."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counters that rise when a tensor is written in place, other than through `.data`."""
+    return [tensor._version for tensor in tensors]
+
+
+def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    from torch.optim.optimizer import _global_optimizer_post_hooks
+
+    return bool(_global_optimizer_post_hooks or getattr(optimizer, "_optimizer_step_post_hooks", None))
+
+
+def grad_scaler_state(
+    scaler: Any, optimizer: torch.optim.Optimizer, find_overflow: Callable[[], Tensor]
+) -> tuple[Tensor | None, Tensor]:
+    """For a GradScaler that passes itself to `step`: the scale still on the gradients, and its overflow flag."""
+    record, scale = scaler._per_optimizer_states[id(optimizer)], None
+    if record["stage"].name == "READY":
+        scale, found = scaler._get_scale_async(), find_overflow()
+        record["found_inf_per_device"] = {found.device: found}
+    flags = list(record["found_inf_per_device"].values()) or [find_overflow()]
+    return scale, sum((flag.to(flags[0].device) for flag in flags[1:]), flags[0])

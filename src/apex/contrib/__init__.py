@@ -1,0 +1,1 @@
+"""Specialised layers, losses and optimizers."""

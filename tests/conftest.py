@@ -1,0 +1,99 @@
+"""The test tiers. Without a GPU the kernels run in Triton's interpreter; with one they run on it."""
+
+import importlib.util
+import os
+import sys
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+TIERS = {
+    "twin": ("cpu", "torch"),
+    "interpreter": ("cpu", "triton"),
+    "gpu-twin": ("cuda", "torch"),
+    "gpu": ("cuda", "triton"),
+}
+KERNEL_TIERS = ["gpu"] if HAS_GPU else ["interpreter"] if HAS_TRITON else []
+TWIN_TIERS = ["twin", "gpu-twin"] if HAS_GPU else ["twin"]
+
+
+def enter(tier, monkeypatch):
+    kind, backend = TIERS[tier]
+    monkeypatch.setenv("APEX_BACKEND", backend)
+    return torch.device("cuda", 0) if kind == "cuda" else torch.device(kind)
+
+
+@pytest.fixture(params=TWIN_TIERS + KERNEL_TIERS)
+def device(request, monkeypatch):
+    """Runs a test once on every path that this machine has."""
+    return enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=KERNEL_TIERS)
+def kernel_device(request, monkeypatch):
+    return enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    return enter("gpu", monkeypatch)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched so far."""
+    from apex._kernels.launcher import Launcher
+
+    names, launch = [], Launcher.__call__
+
+    def record(self, *arguments, **constants):
+        names.append(self.kernel.fn.__name__)
+        launch(self, *arguments, **constants)
+
+    monkeypatch.setattr(Launcher, "__call__", record)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_fresh_process(monkeypatch):
+    monkeypatch.delenv("APEX_BACKEND", raising=False)
+    torch.manual_seed(0)
+    yield
+    if "apex.amp" in sys.modules:
+        from support.amp import forget_amp
+
+        forget_amp()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge"):
+        if HAS_GPU:
+            torch.cuda.empty_cache()
+        if not HAS_GPU or torch.cuda.mem_get_info()[0] < 60 * 2**30:
+            pytest.skip("needs a GPU with 60 GiB of free memory")

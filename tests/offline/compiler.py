@@ -1,0 +1,59 @@
+"""Compiles kernels for a GPU that is not there: `python compiler.py TARGET [AREA...]` prints a JSON line per kernel.
+
+Each `cases/AREA.py` has a function `run()` that calls its operations on CPU tensors. Here a launch compiles the kernel
+for the real arguments and runs nothing, so outputs hold garbage. `WIDE` names the kernels that must use 128-bit accesses.
+"""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from apex._kernels.launcher import Launcher
+from apex._ops import gate
+
+CASES = Path(__file__).with_name("cases")
+
+
+class OfflineDriver:
+    def __init__(self, name):
+        is_nvidia = name.startswith("sm_")
+        self.target = GPUTarget("cuda", int(name[3:]), 32) if is_nvidia else GPUTarget("hip", name, 64)
+
+    def get_current_target(self):
+        return self.target
+
+    get_current_device = get_current_target  # keys Triton's cache of kernels
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(target, report):
+    """From now on, every launch calls `report(qualified name, compiled kernel, constants)`."""
+
+    def compile_only(self, grid, arguments, constants):
+        compiled = self.kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)
+        report(f"{self.kernel.fn.__module__.rpartition('.')[2]}.{self.kernel.fn.__name__}", compiled, constants)
+
+    triton.runtime.driver.set_active(OfflineDriver(target))
+    Launcher.launch_through_triton = compile_only
+    gate.kernels_run_on = lambda device: True
+
+
+def describe(name, compiled, constants):
+    code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+    wide = re.search(r"(ld|st)\.global\S*\.(v4\.[bf]32|v2\.b64|v8\.b16)|cp\.async\.cg|_dwordx4", code)
+    print(json.dumps({"kernel": name, "wide": bool(wide), "shared": compiled.metadata.shared}))
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(sys.argv[1], describe)
+    for file in [CASES / f"{area}.py" for area in sys.argv[2:]] or sorted(CASES.glob("*.py")):
+        case = runpy.run_path(str(file))
+        print(json.dumps({"must_be_wide": case["WIDE"]}))
+        case["run"]()

@@ -1,0 +1,32 @@
+import importlib
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+from support import run_python
+
+pytest.importorskip("triton")
+
+
+def all_kernels():
+    from apex import _kernels
+    from apex._kernels.launcher import Launcher
+
+    modules = [importlib.import_module(m.name) for m in pkgutil.iter_modules(_kernels.__path__, "apex._kernels.")]
+    functions = [value.kernel.fn for m in modules for value in vars(m).values() if isinstance(value, Launcher)]
+    return {f"{function.__module__.rpartition('.')[2]}.{function.__name__}" for function in functions}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_every_kernel_compiles_and_hot_ones_use_wide_accesses(target):
+    done = run_python(Path(__file__).with_name("compiler.py"), target, APEX_BACKEND="triton")
+    assert done.returncode == 0, done.stderr[-4000:]
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    compiled = [line for line in lines if "kernel" in line]
+    assert {line["kernel"] for line in compiled} == all_kernels()
+    hot = {name for line in lines for name in line.get("must_be_wide", [])}
+    assert hot <= all_kernels()
+    assert [line for line in compiled if line["kernel"] in hot and not line["wide"]] == []
+    assert [line for line in compiled if line["shared"] > 64 * 1024] == []

@@ -1,0 +1,2 @@
+def forget_amp():
+    """Undo all that amp did to this process."""
