@@ -1,0 +1,114 @@
+"""Self-attention over sequences packed end to end: its checks, its choice of path, and its autograd."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from apex._ops import private_operators
+from apex._ops.attention.batched import check_dropout, pad_heads
+from apex._ops.attention.packed_twin import Engine, attend_by_lengths, attend_by_offsets
+from apex._ops.gate import PLAIN_TYPES, use_kernel
+from apex._ops.operands import check_floating
+from apex._ops.precision import autocast_off
+from apex._ops.torch_private import is_plain_eager
+
+
+def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int) -> Tensor:
+    """(total, heads, d) from qkv (total, 3, heads, d). Sequence b is rows offsets[b] to offsets[b + 1] − 1.
+
+    Later rows give 0. Offsets in the host's memory are checked and `longest` is not needed. Others are never read
+    back: if they are not valid, or a sequence is longer than `longest`, the whole output is NaN.
+    """
+    _check(qkv, offsets, dropout)
+    total, head_dim = qkv.shape[0], qkv.shape[3]
+    eager = type(qkv) in PLAIN_TYPES and is_plain_eager()
+    lengths = None
+    if eager and offsets.is_cpu:
+        lengths = _lengths(offsets, total)
+        longest = max(lengths, default=0)
+    if not qkv.numel() or offsets.shape[0] == 1 or dropout == 1:
+        return qkv[:, 2].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)
+    scale = head_dim**-0.5
+    with autocast_off(qkv):
+        if lengths is not None and not qkv.is_cuda:
+            return attend_by_lengths(qkv, lengths, dropout, scale)
+        longest = min(int(longest), total) if longest > 0 else total
+        qkv = (pad_heads(qkv) if qkv.is_cuda and head_dim % 8 else qkv).contiguous()
+        offsets = offsets.to(qkv.device)
+        engine = _engine(qkv, dropout) if eager and qkv.is_cuda else "padded"
+        if engine == "flash" and use_kernel(qkv):
+            out = _PackedFlash.apply(qkv, offsets, longest, float(dropout), scale)
+        else:
+            out = attend_by_offsets(qkv, offsets, longest, float(dropout), scale, engine)
+    return out[..., :head_dim].contiguous() if qkv.shape[3] != head_dim else out
+
+
+class _PackedFlash(torch.autograd.Function):
+    """`attend_by_offsets` on flash attention, without its extra passes over qkv and the output."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, given: Tensor, longest: int, dropout: float, scale: float) -> Tensor:
+        from apex._kernels.packed_rows import fill_surplus, vet_offsets
+
+        qkv = _aligned(qkv)
+        offsets, filler = vet_offsets(given, qkv.shape[0], longest)
+        q, k, v = qkv.unbind(1)
+        out, *others = private_operators.packed_flash_forward(q, k, v, offsets, longest, dropout, scale)
+        out = out.contiguous()
+        fill_surplus(out, offsets, filler)
+        ctx.save_for_backward(qkv, offsets, out, *others)
+        ctx.settings = longest, dropout, scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        from apex._kernels.packed_rows import pack_gradients
+
+        qkv, offsets, *results = ctx.saved_tensors
+        parts = private_operators.packed_flash_backward(
+            _aligned(grad.contiguous()), qkv, results, offsets, *ctx.settings
+        )
+        return pack_gradients(parts, offsets), None, None, None, None
+
+
+def _engine(qkv: Tensor, dropout: float) -> Engine:
+    """Asks PyTorch which kernels this GPU has for these heads, as if the rows were one sequence."""
+    q = qkv[:, 0].transpose(0, 1)[None]
+    cuda: Any = torch.backends.cuda
+    parameters = cuda.SDPAParams(q, q, q, None, dropout, False, False)
+    if cuda.can_use_flash_attention(parameters):
+        return "flash"
+    return "efficient" if not dropout and cuda.can_use_efficient_attention(parameters) else "padded"
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Flash attention reads 16 bytes at a time without checking the address."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def _lengths(offsets: Tensor, total: int) -> list[int]:
+    values = offsets.tolist()
+    lengths = [end - start for start, end in itertools.pairwise(values)]
+    if values[0] != 0:
+        raise RuntimeError(f"cu_seqlens starts at {values[0]}. It holds cumulative lengths, from 0.")
+    if min(lengths, default=0) < 0:
+        at = lengths.index(min(lengths))
+        raise RuntimeError(f"cu_seqlens falls from {values[at]} to {values[at + 1]}. It holds cumulative lengths.")
+    if values[-1] > total:
+        raise RuntimeError(f"cu_seqlens ends at {values[-1]}, but qkv has only {total} rows.")
+    return lengths
+
+
+def _check(qkv: Tensor, offsets: Tensor, dropout: float) -> None:
+    if qkv.dim() != 4 or qkv.shape[1] != 3:
+        raise RuntimeError(f"qkv has shape {tuple(qkv.shape)}, but it needs (total, 3, heads, head size).")
+    check_floating("qkv", qkv)
+    if offsets.dim() != 1 or not offsets.shape[0] or offsets.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            f"cu_seqlens is {offsets.dtype} of shape {tuple(offsets.shape)}, but it needs int32 of shape (batch + 1,)."
+        )
+    check_dropout("p_dropout", dropout)

@@ -1,0 +1,107 @@
+"""The dense stack's choice of path, and its autograd."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.dense.passes import stack_backward, stack_forward, stack_inference
+from apex._ops.dense.stack import Activation, Stack, stack_of
+from apex._ops.dense.twin import dense_stack_torch
+from apex._ops.gate import PLAIN_TYPES, use_kernel
+from apex._ops.operands import follow_autocast
+from apex._ops.precision import autocast_dtype, autocast_off
+from apex._ops.torch_private import is_plain_eager
+
+# With fewer outputs than this in all layers together, fusing saves less than a backward pass in Python costs.
+SMALL = 2**22
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """One layer without an activation, where PyTorch's operator already leaves nothing to fuse."""
+    Stack((weight,), (bias,), ("none",)).check(x)
+    return F.linear(x, weight, bias)
+
+
+def dense_stack(x: Tensor, stack: Stack) -> Tensor:
+    """The differentiable output for `x`, which may have any leading dimensions. Follows autocast."""
+    stack.check(x)
+    if not _is_fused(x, stack):
+        return dense_stack_torch(x, stack)
+    rows, parameters = as_rows(x), [*stack.weights, *stack.biases]
+    if autocast_dtype(x) is not None:
+        rows, parameters = follow_autocast(rows), [None if p is None else follow_autocast(p) for p in parameters]
+    if torch.is_grad_enabled():
+        y = _DenseStack.apply(stack.activations, rows, *parameters)
+    else:
+        y = stack_inference(rows, stack_of(parameters, stack.activations))
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def forward_into_context(ctx: Any, x: Tensor, stack: Stack) -> Tensor:
+    """The body of any Function's `forward`, with a `ctx` that may belong to a caller's own Function."""
+    stack.check(x)
+    # Saved as they came: a second derivative cannot flow through a cast or a reshape made in here.
+    arguments = [x, *stack.weights, *stack.biases]
+    cast = stack_of([None if p is None else follow_autocast(p) for p in arguments[1:]], stack.activations)
+    y, hidden, kept = stack_forward(follow_autocast(as_rows(x)), cast, _is_fused(x, stack))
+    ctx.activations, ctx.product_dtype = stack.activations, y.dtype
+    ctx.save_for_backward(*arguments, *hidden, *kept)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]).detach()  # a view could not be changed in place
+
+
+def backward_from_context(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    """The body of its `backward`: the gradients of x, of all weights and of all biases."""
+    saved, count = ctx.saved_tensors, 1 + 2 * len(ctx.activations)
+    x, *parameters = [None if tensor is None else tensor.to(ctx.product_dtype) for tensor in saved[:count]]
+    assert x is not None
+    # All are computed, because `needs_input_grad` follows the argument order of a Function that we cannot see.
+    wanted = [tensor is not None for tensor in saved[:count]]
+    dx, *others = backward_from_saved(as_rows(dy), [as_rows(x), *parameters, *saved[count:]], ctx.activations, wanted)
+    return [None if dx is None else dx.reshape(x.shape), *others]
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class _DenseStack(torch.autograd.Function):
+    """All layers are one node of the graph, which is most of what keeps the host ahead of the GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, activations: tuple[Activation, ...], x: Tensor, *parameters: Tensor | None) -> Tensor:
+        y, hidden, kept = stack_forward(x, stack_of(parameters, activations), True)
+        ctx.activations = activations
+        ctx.save_for_backward(x, *parameters, *hidden, *kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return None, *backward_from_saved(dy, ctx.saved_tensors, ctx.activations, ctx.needs_input_grad[1:])
+
+
+def backward_from_saved(
+    dy: Tensor, saved: Sequence[Any], activations: tuple[Activation, ...], wanted: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    """`saved` is x, the weights, the biases, the inputs of the later layers, and what the activations kept."""
+    layers = len(activations)
+    x, parameters = saved[0], saved[1 : 1 + 2 * layers]
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        with autocast_off(dy):
+            return gradients_through(lambda x, *p: dense_stack_torch(x, stack_of(p, activations)), (x, *parameters), dy)
+    weights, hidden, kept = parameters[:layers], saved[1 + 2 * layers : -layers], saved[-layers:]
+    fused = use_backward_kernel(dy, x, *weights) and x.numel() > 0 and all(map(Tensor.numel, weights))
+    return stack_backward(dy, (x, *hidden), kept, weights, activations, wanted, fused)
+
+
+def _is_fused(x: Tensor, stack: Stack) -> bool:
+    if not is_plain_eager() or type(x) not in PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
+        return False
+    size, widths = x.numel(), [weight.shape[0] for weight in stack.weights]
+    if not size or 0 in widths:
+        return False
+    return use_kernel(x, *stack.weights, *stack.biases, small=size // x.shape[-1] * sum(widths) < SMALL)

@@ -1,0 +1,79 @@
+"""The stack's two passes over 2-D tensors of one dtype, without autograd. The products are cuBLAS's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from apex._ops.dense.stack import Activation, Stack
+from apex._ops.dense.twin import ActivationBackwardTorch, activate
+from apex._ops.precision import HALF_DTYPES, autocast_off
+from apex._ops.private_operators import linear_with_epilogue
+
+
+def stack_forward(x: Tensor, stack: Stack, fused: bool) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+    """The output, and for backward: the inputs of all layers but the first, and what each activation keeps."""
+    outputs = []
+    kept: list[Tensor | None] = []
+    for weight, bias, activation in zip(stack.weights, stack.biases, stack.activations):
+        if activation == "gelu":  # PyTorch cannot ask the epilogue for its input, which backward needs
+            before = F.linear(x, weight, bias)
+            x = activate(before, activation)
+            kept.append(before)
+        else:
+            x = _layer(x, weight, bias, activation, fused)
+            kept.append(None if activation == "none" else x)
+        outputs.append(x)
+    return x, outputs[:-1], kept
+
+
+def stack_inference(x: Tensor, stack: Stack) -> Tensor:
+    for weight, bias, activation in zip(stack.weights, stack.biases, stack.activations):
+        x = _layer(x, weight, bias, activation, True)
+    return x
+
+
+def stack_backward(
+    dy: Tensor,
+    inputs: Sequence[Tensor],
+    kept: Sequence[Tensor | None],
+    weights: Sequence[Tensor],
+    activations: Sequence[Activation],
+    wanted: Sequence[bool],
+    fused: bool,
+) -> list[Tensor | None]:
+    """The gradients of x, of all weights and of all biases. `wanted` has a flag for each, in that order."""
+    layers = len(weights)
+    steps: Any
+    if fused:
+        from apex._kernels.activation_backward import ActivationBackward
+
+        steps = ActivationBackward(dy, tuple([weight.shape[0] for weight in weights]))
+    else:
+        steps = ActivationBackwardTorch(layers)
+    wants_weight, wants_bias = wanted[1 : 1 + layers], wanted[1 + layers :]
+    gradients: list[Tensor | None] = [None] * (1 + layers)
+    with autocast_off(dy):
+        for layer in range(layers - 1, -1, -1):
+            dy = steps.through(layer, dy, kept[layer], activations[layer], wants_bias[layer])
+            if wants_weight[layer]:
+                gradients[1 + layer] = torch.mm(dy.t(), inputs[layer])
+            if not (wanted[0] or any(wants_weight[:layer]) or any(wants_bias[:layer])):
+                break
+            dy = torch.mm(dy, weights[layer])
+        if wanted[0]:
+            gradients[0] = dy
+        return gradients + [found if wants else None for found, wants in zip(steps.bias_gradients(), wants_bias)]
+
+
+def has_epilogue(x: Tensor, activation: Activation) -> bool:
+    """cuBLAS's GELU is accurate enough only for 16 bits, and the CPU's is not the tanh form."""
+    return activation == "relu" or (activation == "gelu" and x.is_cuda and x.dtype in HALF_DTYPES)
+
+
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, fused: bool) -> Tensor:
+    if fused and bias is not None and has_epilogue(x, activation):
+        return linear_with_epilogue(x, weight, bias, gelu=activation == "gelu")
+    return activate(F.linear(x, weight, bias), activation)

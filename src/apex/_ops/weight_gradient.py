@@ -1,0 +1,84 @@
+"""Adds a linear layer's weight gradient to a buffer, without forming the gradient first."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops.gate import PLAIN_TYPES
+from apex._ops.operands import check_device
+from apex._ops.precision import HALF_DTYPES
+from apex._ops.torch_private import is_plain_eager
+
+# Elements converted to float32 at a time, where there is no mixed product.
+CHUNK = 2**24
+
+Method = Callable[[Tensor, Tensor, Tensor], None]
+
+
+def accumulate_weight_gradient(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    """main_grad += dyᵀ·x over all leading dimensions. The product is never rounded below the dtype of `main_grad`."""
+    _check(x, dy, main_grad)
+    if not (x.numel() and dy.numel()):
+        return
+    with torch.no_grad():
+        x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+        if x.dtype == main_grad.dtype:
+            main_grad.addmm_(dy.t(), x)
+        elif is_plain_eager() and all(type(tensor) in PLAIN_TYPES for tensor in (x, dy, main_grad)):
+            _best_method(x.device, x.dtype)(x, dy, main_grad)
+        else:
+            _add_converted(x, dy, main_grad)
+
+
+def _add_in_place(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    addmm: Any = torch.addmm  # its stub lacks this overload in some releases
+    addmm(main_grad, dy.t(), x, out_dtype=torch.float32, out=main_grad)
+
+
+def _add_product(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    main_grad.add_(torch.mm(dy.t(), x, out_dtype=torch.float32))
+
+
+def _add_converted(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    rows = max(1, CHUNK // (x.shape[1] + dy.shape[1]))
+    for x_rows, dy_rows in zip(x.split(rows), dy.split(rows)):
+        main_grad.addmm_(dy_rows.float().t(), x_rows.float())
+
+
+@functools.cache
+def _best_method(device: torch.device, dtype: torch.dtype) -> Method:
+    """Which mixed products exist depends on the PyTorch release and on the device, so try each on scratch tensors."""
+    operand = torch.zeros((8, 8), dtype=dtype, device=device)
+    for method in (_add_in_place, _add_product):
+        try:
+            method(operand, operand, operand.float())
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            continue
+        return method
+    return _add_converted
+
+
+def _check(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    if not (x.dim() and dy.dim()) or math.prod(x.shape[:-1]) != math.prod(dy.shape[:-1]):
+        raise RuntimeError(
+            f"input has shape {tuple(x.shape)} and grad_output {tuple(dy.shape)}, but they need the same rows."
+        )
+    if main_grad.shape != (dy.shape[-1], x.shape[-1]):
+        raise RuntimeError(
+            f"main_grad has shape {tuple(main_grad.shape)}, but the weight gradient has {(dy.shape[-1], x.shape[-1])}."
+        )
+    if dy.dtype != x.dtype:
+        raise RuntimeError(f"grad_output has dtype {dy.dtype}, but input has {x.dtype}. Cast one of them.")
+    if main_grad.dtype != x.dtype and not (main_grad.dtype == torch.float32 and x.dtype in HALF_DTYPES):
+        raise RuntimeError(
+            f"main_grad has dtype {main_grad.dtype} and input {x.dtype}. "
+            "It needs the input's dtype, or float32 for 16-bit input."
+        )
+    check_device("grad_output", dy, x)
+    check_device("main_grad", main_grad, x)
