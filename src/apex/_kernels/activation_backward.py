@@ -61,6 +61,19 @@ def _activation_backward(
         tl.store(share + columns, tl.sum(total, 0), columns < width)
 
 
+@Launcher
+@triton.jit(do_not_specialize=["programs"])
+def _bias_gradients(
+    shares: tl.tensor, sums: tl.tensor, programs: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, programs, ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        total += tl.load(shares + row * width + columns, (row < programs) & (columns < width), other=0.0)
+    tl.store(sums + columns, tl.sum(total, 0), columns < width)
+
+
 class Tiling(NamedTuple):
     rows: int
     block: int
@@ -68,8 +81,9 @@ class Tiling(NamedTuple):
 
 
 def tiling(width: int) -> Tiling:
+    """Rows that are not a multiple of 16 bytes take an address per element, so their tiles are smaller."""
     block = min(128, next_power_of_2(width))
-    return Tiling(min(512, 4096 // block), block, 4)
+    return Tiling(min(512, (1024 if width % 8 else 2048) // block), block, 4)
 
 
 def row_programs(rows: int, bands: int, processors: int) -> int:
@@ -128,4 +142,7 @@ class ActivationBackward:
         """One per layer. Those that `through` was not asked for mean nothing."""
         if self._shares is None:
             return (None,) * len(self._widths)
-        return self._shares.sum(0).to(self._dtype).split_with_sizes(self._widths)
+        sums = torch.empty(self._stride, dtype=self._dtype, device=self._device)
+        grid = (cdiv(self._stride, 32),)
+        _bias_gradients(self._device, grid, self._shares, sums, self._programs, self._stride, ROWS=64, BLOCK=32)
+        return sums.split_with_sizes(self._widths)

@@ -91,7 +91,7 @@ def fill_surplus(out: torch.Tensor, offsets: torch.Tensor, filler: torch.Tensor)
 def pack_tiling(width: int) -> tuple[int, int]:
     """The rows and columns that a program copies."""
     block = min(256, next_power_of_2(width))
-    return 1024 // block, block
+    return 2048 // block, block
 
 
 def pack_gradients(parts: tuple[torch.Tensor, ...], offsets: torch.Tensor) -> torch.Tensor:

@@ -81,11 +81,15 @@ class _DenseStack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return None, *backward_from_saved(dy, ctx.saved_tensors, ctx.activations, ctx.needs_input_grad[1:])
+        return None, *backward_from_saved(dy, ctx.saved_tensors, ctx.activations, ctx.needs_input_grad[1:], True)
 
 
 def backward_from_saved(
-    dy: Tensor, saved: Sequence[Any], activations: tuple[Activation, ...], wanted: Sequence[bool]
+    dy: Tensor,
+    saved: Sequence[Any],
+    activations: tuple[Activation, ...],
+    wanted: Sequence[bool],
+    was_fused: bool = False,
 ) -> Sequence[Tensor | None]:
     """`saved` is x, the weights, the biases, the inputs of the later layers, and what the activations kept."""
     layers = len(activations)
@@ -94,7 +98,7 @@ def backward_from_saved(
         with autocast_off(dy):
             return gradients_through(lambda x, *p: dense_stack_torch(x, stack_of(p, activations)), (x, *parameters), dy)
     weights, hidden, kept = parameters[:layers], saved[1 + 2 * layers : -layers], saved[-layers:]
-    fused = use_backward_kernel(dy, x, *weights) and x.numel() > 0 and all(map(Tensor.numel, weights))
+    fused = use_backward_kernel(dy) and (was_fused or _is_fused(x, stack_of(parameters, activations)))
     return stack_backward(dy, (x, *hidden), kept, weights, activations, wanted, fused)
 
 

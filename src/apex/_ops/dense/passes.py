@@ -14,8 +14,11 @@ from apex._ops.private_operators import linear_with_epilogue
 
 
 def stack_forward(x: Tensor, stack: Stack, fused: bool) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
-    """The output, and for backward: the inputs of all layers but the first, and what each activation keeps."""
-    outputs = []
+    """The output, and for backward: the inputs of all layers but the first, and what each activation keeps.
+
+    ReLU and sigmoid need their output, which is kept here only if no next layer has it as its input.
+    """
+    outputs: list[Tensor] = []
     kept: list[Tensor | None] = []
     for weight, bias, activation in zip(stack.weights, stack.biases, stack.activations):
         if activation == "gelu":  # PyTorch cannot ask the epilogue for its input, which backward needs
@@ -24,7 +27,7 @@ def stack_forward(x: Tensor, stack: Stack, fused: bool) -> tuple[Tensor, list[Te
             kept.append(before)
         else:
             x = _layer(x, weight, bias, activation, fused)
-            kept.append(None if activation == "none" else x)
+            kept.append(x if activation != "none" and len(outputs) == len(stack.weights) - 1 else None)
         outputs.append(x)
     return x, outputs[:-1], kept
 
@@ -57,7 +60,9 @@ def stack_backward(
     gradients: list[Tensor | None] = [None] * (1 + layers)
     with autocast_off(dy):
         for layer in range(layers - 1, -1, -1):
-            dy = steps.through(layer, dy, kept[layer], activations[layer], wants_bias[layer])
+            activation = activations[layer]
+            needed = inputs[layer + 1] if kept[layer] is None and activation != "none" else kept[layer]
+            dy = steps.through(layer, dy, needed, activation, wants_bias[layer])
             if wants_weight[layer]:
                 gradients[1 + layer] = torch.mm(dy.t(), inputs[layer])
             if not (wanted[0] or any(wants_weight[:layer]) or any(wants_bias[:layer])):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from apex._ops.operands import check_alike, check_device, check_floating, follow_autocast
 from apex._ops.precision import autocast_off
+from apex._ops.torch_private import is_plain_eager
 
 __all__ = ["ConvBias", "ConvBiasMaskReLU", "ConvBiasReLU", "ConvFrozenScaleBiasReLU"]
 
@@ -67,4 +68,6 @@ def _per_channel(name: str, values: Tensor, weight: Tensor, like: Tensor) -> Ten
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    if is_plain_eager():
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # vmap knows no memory formats
