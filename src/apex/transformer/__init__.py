@@ -1,0 +1,6 @@
+"""Building blocks of Megatron-style transformers."""
+
+from apex.transformer import enums, functional
+from apex.transformer.enums import AttnMaskType, AttnType, LayerType
+
+__all__ = ["AttnMaskType", "AttnType", "LayerType", "enums", "functional"]
