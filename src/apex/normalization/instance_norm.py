@@ -1,13 +1,36 @@
 """Instance norm of 5-D input."""
 
+import warnings
+
 import torch
 from torch import Tensor
+
+from apex._ops.group_norm import instance_norm, instance_norm_torch
+
+# Their checks cannot be traced symbolically.
+torch.fx.wrap("instance_norm")
+torch.fx.wrap("_check_input")
 
 
 class InstanceNorm3dNVFuser(torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` for batched input, which keeps the `channels_last_3d` format."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() != 5:
-            raise ValueError(f"input has {input.dim()} dimensions, but instance norm needs 5: (N, C, D, H, W).")
-        return super().forward(input)
+        _check_input(input, self.num_features, self.affine)
+        use_input_stats = self.training or not self.track_running_stats
+        momentum = self.momentum if self.momentum is not None else 0.0
+        tensors = (input, self.running_mean, self.running_var, self.weight, self.bias)
+        if torch.jit.is_scripting():
+            return instance_norm_torch(*tensors, use_input_stats, momentum, self.eps)
+        else:
+            return instance_norm(*tensors, use_input_stats, momentum, self.eps)
+
+
+def _check_input(input: Tensor, num_features: int, affine: bool) -> None:
+    if input.dim() != 5:
+        raise ValueError(f"input has {input.dim()} dimensions, but instance norm needs 5: (N, C, D, H, W).")
+    if not torch.jit.is_tracing() and input.shape[1] != num_features:
+        problem = f"input has {input.shape[1]} channels, but num_features is {num_features}."
+        if affine:
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)
