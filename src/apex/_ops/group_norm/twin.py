@@ -21,17 +21,17 @@ def group_norm_torch(
     channels_last = is_channels_last(x)
     # PyTorch's operator keeps 16-bit statistics for 16-bit input.
     dtype = torch.promote_types(x.dtype, torch.float32)
-    if in_order:
-        values = _centred(x.to(dtype), groups)
+    # Its backward needs a weight beside a bias, and on a DTensor.
+    gain = x.new_ones([x.shape[1]], dtype=dtype) if weight is None else weight.to(dtype)
+    shift = _cast(bias, dtype)
+    if not torch.jit.is_tracing() and x.numel() == 0:  # without positions its dweight is NaN; without samples, 0
+        y = torch.group_norm(x.reshape(0, x.shape[1], 1).to(dtype), groups, gain, shift, eps).reshape(x.shape)
+    elif in_order:  # there its backward crashes when asked for the parameters' gradients alone, so they stay outside
+        y = _move_channels_last(torch.group_norm(_centred(x.to(dtype), groups), groups, None, None, eps))
+        y = _move_channels_back(y * gain if shift is None else torch.addcmul(shift, y, gain))
     else:
         values = _with_gradient_in_layout(x, channels_last).contiguous().to(dtype)
-    if weight is None:  # its backward needs one beside a bias, and on a DTensor
-        weight = values.new_ones([x.shape[1]])
-    if not torch.jit.is_tracing() and x.numel() == 0:  # without positions its dweight is NaN; without samples, 0
-        values = values.reshape(0, x.shape[1], 1)
-        y = torch.group_norm(values, groups, _cast(weight, dtype), _cast(bias, dtype), eps)
-        return y.reshape(x.shape).to(x.dtype)
-    y = torch.group_norm(values, groups, _cast(weight, dtype), _cast(bias, dtype), eps)
+        y = torch.group_norm(values, groups, gain, shift, eps)
     return in_layout((F.silu(y) if silu else y).to(x.dtype), channels_last)
 
 
