@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from apex._kernels.row_softmax_tiles import LOG2_E, LOWEST, Tiling, absorb, cut, row_sum, tile_rows
+from apex._kernels.row_softmax_tiles import LOG2_E, LOWEST, Tiling, absorb, cut, exp, row_sum, tile_rows
 
 
 def logits_tiling(logits: torch.Tensor, writes: bool) -> Tiling:
@@ -76,17 +76,21 @@ def normalise(
     top = tl.full(start.shape, LOWEST, tl.float32)
     total = tl.zeros(start.shape, tl.float32)
     mean = tl.zeros(start.shape, tl.float32)
-    parts = cut(start, width, active, width, begin, ALIGN, EDGES, BLOCK, PIECES, True, False)
-    values = _load(x, start, column_stride, parts)
-    top, total = absorb(values, top, total, PIECES)
-    if origin is not None:
-        mean = _share_of_mean(values, parts, origin, width, PIECES)
-    for at in range(begin + BLOCK * PIECES, end, BLOCK * PIECES):
+    if EDGES:  # loaded first, to hide the wait
+        edges = cut(start, width, active, width, begin, ALIGN, EDGES, BLOCK, 0, True, False)
+        edge_values = _load(x, start, column_stride, edges)
+    for at in range(begin, end, BLOCK * PIECES):
         pieces = cut(start, width, active, width, at, ALIGN, EDGES, BLOCK, PIECES, False, False)
-        more = _load(x, start, column_stride, pieces)
-        top, total = absorb(more, top, total, PIECES)
+        values = _load(x, start, column_stride, pieces)
+        top, total = absorb(values, top, total, PIECES)
         if origin is not None:
-            mean += _share_of_mean(more, pieces, origin, width, PIECES)
+            mean += _share_of_mean(values, pieces, origin, width, PIECES)
+    if EDGES:  # under a maximum of their own, or the compiler would move values between threads
+        edge_top, edge_total = absorb(edge_values, tl.full(start.shape, LOWEST, tl.float32), 0.0, 2)
+        both = tl.maximum(top, edge_top)
+        top, total = both, total * exp(top - both) + edge_total * exp(edge_top - both)
+        if origin is not None:
+            mean += _share_of_mean(edge_values, edges, origin, width, 2)
     return top, total, mean
 
 

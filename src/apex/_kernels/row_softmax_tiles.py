@@ -36,7 +36,11 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def constants(tiling: Tiling) -> dict[str, int]:
-    return dict(zip(("ALIGN", "EDGES", "ROWS", "BLOCK", "PIECES", "num_warps"), tiling))
+    """A tiling counts warps of 32 threads. With twice the threads, as on AMD, each would get half a vector."""
+    is_compiled = isinstance(exp, triton.JITFunction)
+    warp_size = triton.runtime.driver.active.get_current_target().warp_size if is_compiled else 32
+    warps = max(1, tiling.warps * 32 // warp_size)
+    return dict(zip(("ALIGN", "EDGES", "ROWS", "BLOCK", "PIECES"), tiling), num_warps=warps)
 
 
 @functools.lru_cache(maxsize=4096)
