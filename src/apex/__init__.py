@@ -1,3 +1,31 @@
 """Reapex: mixed precision, fused optimizers and fused layers for PyTorch, under NVIDIA Apex's import paths."""
 
+import apex.contrib.optimizers  # noqa: F401  (callers reach it from a bare `import apex`)
+from apex import (
+    amp,
+    contrib,
+    fp16_utils,
+    fused_dense,
+    mlp,
+    multi_tensor_apply,
+    normalization,
+    optimizers,
+    parallel,
+    transformer,
+)
+from apex._ops.gate import uses_kernels
+
+__all__ = [
+    "amp",
+    "contrib",
+    "fp16_utils",
+    "fused_dense",
+    "mlp",
+    "multi_tensor_apply",
+    "normalization",
+    "optimizers",
+    "parallel",
+    "transformer",
+    "uses_kernels",
+]
 __version__ = "1.0"

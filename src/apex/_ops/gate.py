@@ -4,6 +4,8 @@ import functools
 import os
 import subprocess
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from apex._ops.torch_private import is_plain_eager
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (Tensor, Parameter)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _warned: set[str] = set()
 
@@ -36,6 +40,11 @@ def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bo
         ):
             return False
     return kernels_run_on(device)
+
+
+def uses_kernels(device: torch.device | str) -> bool:
+    """Whether apex runs its Triton kernels on `device`, as opposed to PyTorch's operators."""
+    return kernels_run_on(torch.empty(0, device=device).device)
 
 
 def kernels_run_on(device: torch.device) -> bool:
@@ -62,6 +71,23 @@ def kernels_run_on(device: torch.device) -> bool:
             stacklevel=2,
         )
     return False
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether the host can read `tensor` without waiting for a device."""
+    return tensor.is_cpu
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without its second of imports until something is really being compiled."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 def backend() -> str:

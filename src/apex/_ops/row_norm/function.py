@@ -1,14 +1,17 @@
 """The row norm's choice of path, and its autograd."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.autograd import GatedFunction, gradients_through, use_backward_kernel
 from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.row_norm.settings import Settings
+from apex._ops.row_norm.settings import Output, Settings, settle
 from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_torch, row_norm_torch
 from apex._ops.torch_private import is_plain_eager
 
@@ -18,8 +21,23 @@ SMALL = 2**22
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:
-    """The differentiable norm of `x`: contiguous, and not a view."""
+def row_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: int | Sequence[int],
+    eps: float,
+    centred: bool,
+    output: Output = "input",
+    memory_efficient: bool = False,
+    one_plus: bool = False,
+    autocast: bool = False,
+) -> Tensor:
+    """The differentiable norm of `x`: contiguous, and not a view. `Settings` explains the options."""
+    if isinstance(x, Proxy):  # torch.fx records the call whole, as it does torch.nn's layers
+        arguments = (x, weight, bias, shape, eps, centred, output, memory_efficient, one_plus, autocast)
+        return x.tracer.create_proxy("call_function", row_norm, arguments, {})
+    settings = settle(x, weight, bias, shape, eps, centred, output, memory_efficient, one_plus, autocast)
     if is_plain_eager() and type(x) in PLAIN_TYPES and not x.is_nested and (size := x.numel()):
         if settings.memory_efficient and torch.is_grad_enabled():
             return _RowNorm.apply(x, weight, bias, settings)[0]
@@ -67,9 +85,20 @@ def row_norm_backward(
         return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings)
 
 
-def forward_into_context(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:
-    """The body of a Function's `forward`."""
-    return _forward_and_save(ctx, x, weight, bias, settings)[0]
+class RowNormFunction(GatedFunction):
+    """Base of the public norm Functions, whose `forward` is a call of `norm_in_function`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("apex."):
+            cls.operation = functools.partial(cls.forward, None)
+
+
+def norm_in_function(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+    """The body of a Function's `forward`, with the arguments of `row_norm`. Without a `ctx`, it is `row_norm`."""
+    if ctx is None:
+        return row_norm(x, weight, bias, *options)
+    return _forward_and_save(ctx, x, weight, bias, settle(x, weight, bias, *options))[0]
 
 
 def backward_from_context(ctx: Any, dy: Tensor, drstd: Tensor | None = None, parameters: bool = True) -> Gradients:

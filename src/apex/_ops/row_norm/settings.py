@@ -35,11 +35,10 @@ def settle(
     bias: Tensor | None,
     normalized_shape: int | Sequence[int],
     eps: float,
-    *,
     centred: bool,
     output: Output = "input",
-    one_plus: bool = False,
     memory_efficient: bool = False,
+    one_plus: bool = False,
     autocast: bool = False,
 ) -> Settings:
     shape = as_shape(normalized_shape)

@@ -1,0 +1,253 @@
+#!/usr/bin/env python3
+"""Train a small byte-level GPT with apex's amp, FusedAdam and FusedLayerNorm.
+
+By default it learns from text that ships with Python: the language's documentation and standard library.
+"""
+
+import argparse
+import codecs
+import math
+import os
+import pydoc_data.topics
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import apex
+from apex import amp
+from apex.contrib.clip_grad import clip_grad_norm_
+from apex.normalization import FusedLayerNorm
+from apex.optimizers import FusedAdam
+
+MOST_BYTES = 2**31  # the text is held in memory
+CHECKPOINT_FORMAT = 1
+
+
+class UserError(Exception):
+    """Shown as one line, without a traceback."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layers: int
+    width: int
+    context: int
+    batch: int
+    steps: int
+    lr: float
+
+
+RECIPES = {"cpu": Recipe(2, 64, 64, 16, 400, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = max(2, width // 64)
+        self.attention_norm, self.mlp_norm = FusedLayerNorm(width), FusedLayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, recipe.width), nn.Embedding(recipe.context, recipe.width)
+        self.blocks = nn.Sequential(*(Block(recipe.width) for _ in range(recipe.layers)))
+        self.norm, self.head = FusedLayerNorm(recipe.width), nn.Linear(recipe.width, 256)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))
+
+
+def read_text(file: Path | None) -> bytes:
+    """UTF-8 with plain newlines, however the file was saved. Other 8-bit encodings are learnt as they are."""
+    if file is None:
+        sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        return "".join(pydoc_data.topics.topics.values()).encode() + b"".join(map(Path.read_bytes, sources))
+    try:
+        with file.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size  # 0 for a pipe
+            if size > MOST_BYTES or len(data := stream.read(size or MOST_BYTES + 1)) > MOST_BYTES:
+                raise UserError(f"{file} is larger than the limit of 2 GiB.")
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}.") from None
+    for marks, encoding in (
+        ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ):
+        if data.startswith(marks):
+            data = data.decode(encoding, errors="replace").encode()
+    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not data:
+        raise UserError(f"{file} is empty.")
+    return data
+
+
+def split(data: bytes, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Holds out every tenth stretch, so that validation text is of the same kinds as training text."""
+    if len(data) < 10 * (context + 1):
+        raise UserError(f"the text is too short: it has {len(data)} bytes, and needs at least {10 * (context + 1)}.")
+    stretch = max(context + 1, min(16 * context, len(data) // 10))
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    tens = text[: len(text) // (10 * stretch) * 10 * stretch].view(-1, 10, stretch)
+    return torch.cat([tens[:, :9].flatten(), text[tens.numel() :]]).to(device), tens[:, 9].flatten().to(device)
+
+
+def loss_on_batch(model: nn.Module, text: Tensor, recipe: Recipe, seed: int) -> Tensor:
+    """The batch depends on `seed` alone, so a resumed run sees what the uninterrupted one would."""
+    generator = torch.Generator(text.device).manual_seed(seed)
+    starts = torch.randint(len(text) - recipe.context, (recipe.batch, 1), generator=generator, device=text.device)
+    window = text[starts + torch.arange(recipe.context + 1, device=text.device)].long()
+    return F.cross_entropy(model(window[:, :-1]).flatten(0, 1).float(), window[:, 1:].flatten())
+
+
+def train(model: nn.Module, optimizer: FusedAdam, text: Tensor, recipe: Recipe, first: int) -> Iterator[Tensor]:
+    for step in range(first, recipe.steps):
+        warm_up, decay = min(1.0, (step + 1) / 30), 0.55 + 0.45 * math.cos(math.pi * step / recipe.steps)
+        optimizer.param_groups[0]["lr"] = recipe.lr * warm_up * decay
+        optimizer.zero_grad()
+        loss = loss_on_batch(model, text, recipe, step)
+        with amp.scale_loss(loss, optimizer) as scaled_loss:
+            scaled_loss.backward()
+        clip_grad_norm_(amp.master_params(optimizer), 1.0)
+        optimizer.step()
+        yield loss.detach()
+
+
+@torch.no_grad()
+def validation_loss(model: nn.Module, text: Tensor, recipe: Recipe) -> float:
+    return torch.stack([loss_on_batch(model, text, recipe, seed) for seed in range(20)]).mean().item()
+
+
+@torch.no_grad()
+def sample(model: nn.Module, recipe: Recipe, device: torch.device) -> str:
+    tokens = torch.tensor([list(b"\n")], device=device).repeat(1, recipe.context)  # one shape throughout
+    written = []
+    for index in range(200):
+        at = min(index, recipe.context - 1)
+        token = torch.multinomial((model(tokens)[0, at].float() / 0.8).softmax(-1), 1)
+        written.append(int(token))
+        if at == recipe.context - 1:
+            tokens = tokens.roll(-1, 1)
+        tokens[0, min(at + 1, recipe.context - 1)] = token
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in bytes(written).decode("ascii", "ignore"))
+
+
+def save(file: Path, checkpoint: dict[str, Any]) -> None:
+    """Whenever the process dies, `file` is either the old checkpoint or the whole new one."""
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as stream:
+            torch.save(checkpoint, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot write {file}: {getattr(error, 'strerror', None) or 'the write failed'}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(file: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UserError(f"cannot read {file}: {error.strerror}.") from None
+    except Exception:
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != CHECKPOINT_FORMAT:
+        raise UserError(f"{file} is damaged, or is not a checkpoint of this script.")
+    return checkpoint
+
+
+def show_progress(step: int, steps: int, loss: float, rate: float) -> None:
+    bar = f"[{'#' * (30 * step // steps):.<30}] step {step}/{steps}  loss {loss:.3f}  {rate:,.0f} tokens/s"
+    print(f"\r{bar}\x1b[K" if sys.stdout.isatty() else bar, end="" if sys.stdout.isatty() else "\n", flush=True)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, metavar="FILE", help="your own text, up to 2 GiB")
+    parser.add_argument("--opt-level", choices=["O0", "O1", "O2", "O3"], help="default: O2, or the checkpoint's")
+    parser.add_argument("--steps", type=positive, help="the length of the whole run")
+    parser.add_argument("--stop-after", type=positive, metavar="STEP", help="pause there; --resume continues")
+    parser.add_argument("--checkpoint", type=Path, default=Path("gpt.pt"), metavar="FILE", help="default: gpt.pt")
+    parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="FILE", help="default: --checkpoint")
+    parser.add_argument("--device", choices=list(RECIPES), default="cuda" if torch.cuda.is_available() else "cpu")
+    return parser.parse_args()
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("PyTorch sees no GPU. Run `python -m apex doctor`.")
+    if options.checkpoint.is_dir() or not os.access(options.checkpoint.parent, os.W_OK):
+        raise UserError(f"cannot write {options.checkpoint}: it is a folder, or its folder is missing or read-only.")
+    saved = load(options.checkpoint if options.resume is True else options.resume) if options.resume else {}
+    settings = saved.get("recipe") or asdict(RECIPES[options.device])
+    recipe = Recipe(**{**settings, "steps": options.steps or settings["steps"]})
+    level, first = options.opt_level or saved.get("opt_level", "O2"), saved.get("step", 0)
+    data = options.data or (Path(saved["data"]) if saved.get("data") else None)
+    device = torch.empty(0, device=options.device).device
+    training, validation = split(read_text(data), recipe.context, device)
+
+    torch.manual_seed(0)
+    model = GPT(recipe).to(device)
+    optimizer = FusedAdam(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
+    model, optimizer = amp.initialize(model, optimizer, opt_level=level, verbosity=0)
+    if saved:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        if level == saved["opt_level"]:  # another level has another kind of loss scale
+            amp.load_state_dict(saved["amp"])
+    path = "Triton kernels" if apex.uses_kernels(device) else "PyTorch operators"
+    size = sum(p.numel() for p in model.parameters())
+    print(f"{size:,} parameters, {len(training):,} bytes of text, {level} on {device}, path: {path}")
+
+    last, every = min(options.stop_after or recipe.steps, recipe.steps), max(1, recipe.steps // 10)
+    began, timed_from, rate = time.perf_counter(), first, 0.0
+    for step, loss in zip(range(first + 1, last + 1), train(model, optimizer, training, recipe, first)):
+        if step in (first + 1, last) or step % (10 if sys.stdout.isatty() else every) == 0:
+            value = loss.item()
+            rate = (step - timed_from) * recipe.batch * recipe.context / (time.perf_counter() - began)
+            show_progress(step, recipe.steps, value, rate)
+            if step == first + 1:  # which compiled the kernels
+                began, timed_from = time.perf_counter(), step
+        if step == last or step % (2 * every) == 0:
+            loss.item()  # waits for the GPU, so that the pause holds no training time
+            paused = time.perf_counter()
+            states = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "amp": amp.state_dict()}
+            about = {"recipe": asdict(recipe), "opt_level": level, "step": step, "data": data and str(data.resolve())}
+            save(options.checkpoint, {"format": CHECKPOINT_FORMAT, **about, **states})
+            began += time.perf_counter() - paused
+    print(f"\nvalidation loss {validation_loss(model, validation, recipe):.4f}, {rate:,.0f} tokens/s")
+    print(f"sample:\n{sample(model, recipe, device)}")
+
+
+if __name__ == "__main__":
+    try:
+        run(parse_arguments())
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("\nInterrupted. --resume continues from the last checkpoint.")

@@ -1,0 +1,1 @@
+"""`python -m apex doctor`: did it install, and is it fast?"""

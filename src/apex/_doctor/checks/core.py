@@ -1,0 +1,55 @@
+"""Optimizers, loss scaling and the row norms."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from apex.amp.scaler import LossScaler
+from apex.contrib.clip_grad import clip_grad_norm_
+from apex.normalization import FusedLayerNorm, FusedRMSNorm
+from apex.optimizers import FusedAdam, FusedSGD
+
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+def _parameters(device: torch.device) -> list[Tensor]:
+    params: list[Tensor] = [torch.randn(size, device=device, requires_grad=True) for size in (2051, 8)]
+    for p in params:
+        p.grad = torch.randn_like(p)
+    return params
+
+
+def _optimizers(device: torch.device) -> Pairs:
+    params = _parameters(device)
+    grads = [p.grad for p in params if p.grad is not None]
+    # The first step of each, in closed form.
+    wanted = [p.detach() - 0.1 * g / (g.abs() + 1e-8) - 0.5 * g for p, g in zip(params, grads)]
+    FusedAdam(params, lr=0.1).step()
+    FusedSGD(params, lr=0.5, momentum=0.9).step()
+    return list(zip(params, wanted))
+
+
+def _scaling(device: torch.device) -> Pairs:
+    params = _parameters(device)
+    grads = [p.grad for p in params if p.grad is not None]
+    before = torch.cat(grads)
+    norm = clip_grad_norm_(params, 1.0)
+    pairs = [(norm, before.norm()), (torch.cat(grads), before / before.norm())]
+    scaler, unscaled = LossScaler("dynamic", init_scale=8.0), torch.empty_like(before)
+    scaler.unscale([before], [unscaled], None)
+    pairs.append((unscaled, before / 8))
+    scaler.unscale([before / 0], [torch.empty_like(before)], None)
+    scaler.update_scale()
+    return [*pairs, (torch.tensor(scaler.loss_scale()), torch.tensor(4.0))]
+
+
+def _row_norms(device: torch.device) -> Pairs:
+    x, grad = torch.randn(5, 96, device=device, requires_grad=True), torch.randn(5, 96, device=device)
+    layer, rms = FusedLayerNorm(96).to(device), FusedRMSNorm(96).to(device)
+    ours = rms(layer(x))
+    theirs = F.rms_norm(F.layer_norm(x, (96,), layer.weight, layer.bias), (96,), rms.weight, rms.eps)
+    leaves = [x, *layer.parameters(), rms.weight]
+    return [(ours, theirs), *zip(torch.autograd.grad(ours, leaves, grad), torch.autograd.grad(theirs, leaves, grad))]
+
+
+CHECKS = {"optimizers": _optimizers, "loss scaling and clipping": _scaling, "layer norm and RMS norm": _row_norms}

@@ -1,0 +1,71 @@
+"""Runs every numeric self-check on a device, on the path that real work there would take."""
+
+import contextlib
+import importlib
+import os
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from apex._doctor import checks
+from apex._ops import gate
+
+TOLERANCE = 1e-4  # of the norm; float32 errs by about 1e-6
+
+
+def choose_path(device: torch.device) -> tuple[str, str, str | None]:
+    """("triton" or "pytorch", why, and the problem if kernels should run and cannot)."""
+    forced = gate.backend()
+    if forced == "torch":
+        return "pytorch", "APEX_BACKEND=torch", None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if gate.kernels_run_on(device):
+                return "triton", "a test kernel compiled and ran" if device.type == "cuda" else "interpreted", None
+    except RuntimeError as error:
+        return "pytorch", "Triton cannot run", str(error)
+    if device.type == "cuda":
+        return "pytorch", "Triton cannot run", f"The kernels cannot run on {device}. {gate.kernel_problem(device)}"
+    return "pytorch", "the kernels are for NVIDIA and AMD GPUs", None
+
+
+def check_families(device: torch.device, path: str, why: str) -> list[dict[str, Any]]:
+    results = []
+    for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}."):
+        module = importlib.import_module(found.name)
+        for family, check in module.CHECKS.items():
+            route = {"path": path, "why": why}
+            if family in getattr(module, "PYTORCH_ONLY", ()):
+                route = {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
+            with _backend("triton" if path == "triton" else "torch"):  # so that small inputs take kernels too
+                results.append({"family": family, **route, **_run(check, device)})
+    return results
+
+
+def _run(check: Callable[[torch.device], Any], device: torch.device) -> dict[str, Any]:
+    torch.manual_seed(0)
+    try:
+        pairs = [(got.detach().cpu().double(), wanted.detach().cpu().double()) for got, wanted in check(device)]
+        error = torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-30) for got, wanted in pairs]).max()
+    except Exception as failure:
+        return {"ok": False, "error": None, "failure": f"{type(failure).__name__}: {failure}".splitlines()[0]}
+    if error <= TOLERANCE:
+        return {"ok": True, "error": error.item(), "failure": None}
+    return {"ok": False, "error": error.item() if error.isfinite() else None, "failure": f"off by {error.item():.1e}"}
+
+
+@contextlib.contextmanager
+def _backend(name: str) -> Iterator[None]:
+    before, tf32 = os.environ.get("APEX_BACKEND"), torch.backends.cudnn.allow_tf32
+    os.environ["APEX_BACKEND"], torch.backends.cudnn.allow_tf32 = name, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = tf32
+        del os.environ["APEX_BACKEND"]
+        if before is not None:
+            os.environ["APEX_BACKEND"] = before

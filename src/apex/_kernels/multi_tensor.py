@@ -1,0 +1,207 @@
+"""One launch over many tensors: each program applies a rule to one chunk, found through a table of addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from apex._kernels import multi_tensor_rules
+from apex._kernels.launcher import DTYPES, Launcher
+
+
+@triton.jit
+def _magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Integers ordered like the magnitudes, with NaN above infinity. A float maximum would drop NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _apply_rule(
+    addresses: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    left: tl.tensor,
+    scalars: tl.tuple,
+    flag: tl.tensor,
+    partials: tl.tensor,
+    RULE: tl.constexpr,
+    TYPES: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    MEASURE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, BLOCK)
+    if WIDE:
+        lanes = tl.max_contiguous(lanes, WIDE)
+    mask = lanes < (left // 8 * 8 if WIDE else left)
+    pointers: tl.tuple = ()
+    values: tl.tuple = ()
+    for i in tl.static_range(len(TYPES)):
+        value = tl.zeros((BLOCK,), tl.float32)
+        if TYPES[i] is None:
+            pointers += (addresses,)  # holds the place of a list that is absent
+        else:
+            pointer = tl.load(addresses).to(tl.pointer_type(TYPES[i])) + start
+            if WIDE:
+                pointer = tl.multiple_of(pointer, 16)
+            if (READS >> i) & 1:
+                value = tl.load(pointer + lanes, mask, other=0).to(tl.float32)
+            pointers += (pointer,)
+            addresses += count
+        values += (value,)
+    results, measured = RULE(values, scalars)
+    for i in tl.static_range(len(TYPES)):
+        if (WRITES >> i) & 1:
+            tl.store(pointers[i] + lanes, results[i].to(TYPES[i]), mask)
+    for i in tl.static_range(len(measured)):
+        inside = tl.where(mask, measured[i], 0.0)
+        partial = i * tl.num_programs(0).to(tl.int64) + tl.program_id(0)
+        if MEASURE == "norm":
+            tl.store(partials + partial, tl.sum(inside * inside))
+        elif MEASURE == "peak":
+            tl.store(partials + partial, tl.max(_magnitude_bits(inside)).to(tl.float32, bitcast=True))
+        elif flag is not None:
+            tl.store(flag, 1, tl.max(_magnitude_bits(inside)) >= 0x7F800000)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["count"])
+def _multi_tensor_apply(
+    owners: tl.tensor,
+    table: tl.tensor,
+    addresses: tl.tensor,
+    count: tl.tensor,
+    arguments: tl.tuple,
+    per_tensor: tl.tuple,
+    skip: tl.tensor,
+    flag: tl.tensor,
+    partials: tl.tensor,
+    RULE: tl.constexpr,
+    TYPES: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    MEASURE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    tensor = tl.load(owners + tl.program_id(0))
+    proceed = True if skip is None else tl.load(skip) == 0
+    start = (tl.program_id(0) - tl.load(table + tensor)) * BLOCK
+    left = tl.minimum(tl.load(table + count + 1 + tensor) - start, BLOCK).to(tl.int32)
+    scalars: tl.tuple = ()
+    for i in tl.static_range(len(arguments)):
+        scalars += (multi_tensor_rules.as_scalar(arguments[i]),)
+    if per_tensor is not None:
+        position = tl.load(table + 2 * count + 1 + tensor)
+        for i in tl.static_range(len(per_tensor)):
+            scalars += (tl.load(per_tensor[i] + position).to(tl.float32),)
+    addresses += tensor
+    uneven = left.to(tl.int64) * 2
+    address = addresses
+    for i in tl.static_range(len(TYPES)):
+        if TYPES[i] is not None:
+            if ((READS | WRITES) >> i) & 1:
+                uneven |= tl.load(address)
+            address += count
+    if proceed:
+        # 128-bit accesses need every address to be a multiple of 16, and the length one of 8.
+        if uneven & 15 == 0:
+            _apply_rule(
+                addresses, count, start, left, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, VECTOR
+            )  # fmt: skip
+        else:
+            _apply_rule(
+                addresses, count, start, left, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, 0
+            )  # fmt: skip
+
+
+@Launcher
+@triton.jit(do_not_specialize=["count"])
+def _multi_tensor_combine(
+    partials: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    each: tl.tensor,
+    total: tl.tensor,
+    flag: tl.tensor,
+    MEASURE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Combines the chunks' partial results, in a fixed order: those of one tensor or, in the first program, all."""
+    tensor = tl.program_id(0) - (0 if total is None else 1)
+    chunks = tl.load(table + count)
+    first = tl.load(table + tl.maximum(tensor, 0))
+    end = tl.load(table + tl.where(tensor < 0, count, tensor + 1))
+    partials += tl.program_id(1) * chunks
+    combined = tl.zeros((BLOCK,), tl.float32 if MEASURE == "norm" else tl.int32)
+    while first < end:
+        values = tl.load(partials + first + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < end - first, other=0.0)
+        combined = combined + values if MEASURE == "norm" else tl.maximum(combined, _magnitude_bits(values))
+        first += BLOCK
+    result = tl.sqrt_rn(tl.sum(combined)) if MEASURE == "norm" else tl.max(combined).to(tl.float32, bitcast=True)
+    if total is not None:
+        tl.store(total + tl.program_id(1), result, tensor < 0)
+    if each is not None:
+        tl.store(each + tl.program_id(1) * count + tensor, result, tensor >= 0)
+    if flag is not None:
+        tl.store(flag, 1, _magnitude_bits(result) >= 0x7F800000)
+
+
+def chunk_shape(bytes_read: int, columns: int, measures: bool) -> tuple[int, int, int]:
+    """(elements, warps, vector) of a program that reads this many bytes for each element."""
+    return (4096 if bytes_read <= 4 else 2048 if bytes_read <= 8 or measures else 1024), 4, 8
+
+
+class Pass:
+    """A rule, specialised for lists of given dtypes. None stands for a list that is absent."""
+
+    def __init__(
+        self,
+        rule: str,
+        dtypes: Sequence[torch.dtype | None],
+        reads: Sequence[int],
+        writes: Sequence[int],
+        measure: str | None,
+    ) -> None:
+        sizes = {i: dtype.itemsize for i, dtype in enumerate(dtypes) if dtype is not None}
+        self.chunk, warps, vector = chunk_shape(
+            sum(sizes.get(i, 0) for i in reads), len({*reads, *writes}), measure in ("norm", "peak")
+        )
+        self._constants = {
+            "RULE": getattr(multi_tensor_rules, rule),
+            "TYPES": tuple(dtype and DTYPES[dtype] for dtype in dtypes),
+            "READS": sum(1 << i for i in reads if i in sizes),
+            "WRITES": sum(1 << i for i in writes if i in sizes),
+            "MEASURE": measure,
+            "BLOCK": self.chunk,
+            "VECTOR": vector,
+            "num_warps": warps,
+        }
+
+    def apply(self, device: torch.device, chunks: int, *arguments: Any) -> None:
+        """The arguments are those of `_multi_tensor_apply`.
+
+        `owners` gives each chunk's tensor. `table` holds each tensor's first chunk and then the number of chunks, each
+        tensor's size, and each one's position in the `per_tensor` vectors. `addresses` holds one list after another.
+        """
+        _multi_tensor_apply(device, (chunks,), *arguments, **self._constants)
+
+    def combine(
+        self,
+        partials: torch.Tensor,
+        table: torch.Tensor,
+        count: int,
+        each: torch.Tensor | None,
+        total: torch.Tensor | None,
+        flag: torch.Tensor | None,
+    ) -> None:
+        """Fills `each` (measures, count) and `total` (measures,) from `partials` (measures, chunks)."""
+        grid = ((0 if each is None else count) + (total is not None), partials.shape[0])
+        block, warps = (2048, 4) if total is None else (8192, 8)
+        arguments = (partials, table, count, each, total, flag)
+        measure = self._constants["MEASURE"]
+        _multi_tensor_combine(partials.device, grid, *arguments, MEASURE=measure, BLOCK=block, num_warps=warps)

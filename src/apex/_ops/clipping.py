@@ -1,0 +1,70 @@
+"""Rewriting gradients by their norms: global clipping, and LARC's rates for each layer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor import Columns, Outcome, Rule, Scalar, TensorLists, foreach
+from apex._ops.precision import compute_dtype
+from apex._ops.scaling import NORM, PEAK
+
+
+def clip_by_norm(grads: Sequence[Tensor], max_norm: Scalar, norm_type: float, error_if_nonfinite: bool) -> Tensor:
+    """g ← g · min(1, max_norm / (norm + 1e-6)). Returns the norm, 0-dim."""
+    lists = TensorLists([grads])
+    if norm_type in (2, math.inf):
+        norm = lists.apply(NORM if norm_type == 2 else PEAK, 1.0, total=True).total[0]
+    else:
+        each = [torch.linalg.vector_norm(g.detach(), norm_type, dtype=compute_dtype(g)) for g in grads]
+        norm = torch.linalg.vector_norm(torch.stack([part.to(grads[0].device) for part in each]), norm_type)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"the total norm of order {norm_type} of the gradients is non-finite ({norm.item()}), so none was clipped. "
+            "Pass error_if_nonfinite=False to scale them regardless."
+        )
+    lists.apply(_CLIP, max_norm, norm)
+    return norm
+
+
+def clipped_factor(factor: Scalar, norm: Scalar, limit: float) -> Scalar:
+    """`factor`, made smaller where it would leave gradients of this `norm` with a norm above `limit`."""
+    excess = (norm * factor + 1e-6) / limit
+    return factor / (excess.clamp(min=1.0) if isinstance(excess, Tensor) else max(excess, 1.0))
+
+
+def larc(lists: TensorLists, lr: Scalar, decay: Scalar, trust: float, eps: float, clip: bool) -> None:
+    """On (g, p): g ← q·(g + decay·p), with q = trust·‖p‖ / (‖g‖ + decay·‖p‖ + eps), or min(q / lr, 1) if `clip`.
+
+    A gradient stays as it is if either norm is 0.
+    """
+    lists.apply(_LARC, lr, decay, trust, eps, clip, per_tensor=lists.apply(_LARC_NORMS, each=True).each.unbind())
+
+
+def _clip_torch(columns: Columns, max_norm: Scalar, norm: Scalar) -> Outcome:
+    factor = max_norm / (norm + 1e-6)
+    foreach.scale_(columns[0], factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0))
+    return columns, []
+
+
+def _larc_norms_torch(columns: Columns) -> Outcome:
+    return columns, [foreach.norms(tensors) for tensors in columns]
+
+
+def _larc_torch(
+    columns: Columns, lr: Scalar, decay: Scalar, trust: float, eps: float, clip: float, g_norm: Tensor, p_norm: Tensor
+) -> Outcome:
+    g, p = columns
+    rate = trust * p_norm / (g_norm + decay * p_norm + eps)
+    if clip:
+        rate = torch.where(rate >= lr, 1.0, rate / lr)
+    adapts = (p_norm != 0) & (g_norm != 0)
+    new = foreach.each_scaled(g, torch.where(adapts, rate, 1.0))
+    torch._foreach_add_(new, foreach.each_scaled(p, torch.where(adapts, rate * decay, 0.0)))
+    return [new, p], []
+
+
+_CLIP = Rule("clip", _clip_torch, reads=(0,), writes=(0,))
+_LARC_NORMS = Rule("larc_norms", _larc_norms_torch, reads=(0, 1), measure="norm", measured=2)
+_LARC = Rule("larc", _larc_torch, reads=(0, 1), writes=(0,))

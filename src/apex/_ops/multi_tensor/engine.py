@@ -1,0 +1,159 @@
+"""Applies rules to lists of tensors: checks first, then each bucket on the path that the gate chooses for it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops import gate
+from apex._ops.multi_tensor import foreach
+from apex._ops.multi_tensor.layout import Bucket, Layout, LayoutCache
+from apex._ops.multi_tensor.on_pytorch import TwinRunner
+from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar
+from apex._ops.multi_tensor.upload import upload
+from apex._ops.torch_private import is_plain_eager
+
+LAYOUTS = LayoutCache()
+
+
+class TensorLists:
+    """Equally long lists whose i-th tensors belong together. Making one checks them and changes nothing.
+
+    Tensors of one shape pair up by index, whatever their strides; tensors of different shapes pair up in memory order.
+    Autograd learns of writes only to the lists named in `visible`. Use the object at once: it remembers addresses.
+    """
+
+    @gate.never_compiled
+    def __init__(self, columns: Columns, visible: tuple[int, ...] = ()) -> None:
+        self.columns, self._visible, self._is_sharded = columns, visible, False
+        self._originals = columns
+        lists = [column for column in columns if column is not None]
+        self.count = len(lists[0])
+        lengths = tuple([None if column is None else len(column) for column in columns])
+        if any(len(column) != self.count for column in lists):
+            raise RuntimeError(f"the tensor lists must be equally long, but their lengths are {list(map(len, lists))}.")
+        self._layout = self._find_layout(lengths, lists) if self.count else Layout(columns)
+        self._runners = [] if self._layout.restrided else list(map(self._runner_for, self._layout.buckets))
+
+    def dtypes(self, column: int) -> set[torch.dtype | None]:
+        return {bucket.dtypes[column] for bucket in self._layout.buckets}
+
+    @gate.never_compiled
+    def apply(
+        self,
+        rule: Rule,
+        *scalars: Scalar,
+        per_tensor: Sequence[Tensor] = (),
+        skip: Tensor | None = None,
+        flag: Tensor | None = None,
+        each: bool = False,
+        total: bool = False,
+    ) -> Measures:
+        """Apply `rule`, unless `skip` is non-zero. `flag` is set to 1 if a measure is not finite.
+
+        The vectors in `per_tensor` hold one more scalar for each tensor. `each` and `total` ask for the measures.
+        """
+        self._check(rule, per_tensor, (*scalars, skip, flag))
+        if self._layout.restrided:
+            return self._apply_to_copies(
+                rule, scalars, per_tensor=per_tensor, skip=skip, flag=flag, each=each, total=total
+            )
+        buckets, found = self._layout.buckets, []
+        wanted = (each, total) if len(buckets) == 1 else (each or total, False)
+        for bucket, runner in zip(buckets, self._runners):
+            device = bucket.device
+            local_flag = flag if flag is None or flag.device == device else flag.new_zeros(1, device=device)
+            local_skip = skip if skip is None else skip.to(device)
+            values = tuple([s if type(s) is float else _as_scalar(s, device) for s in scalars])
+            vectors = [vector.to(device).contiguous().view(-1) for vector in per_tensor]
+            found.append(runner.run(rule, values, vectors, local_skip, local_flag, wanted))
+            if flag is not None and local_flag is not None and local_flag is not flag:
+                flag.masked_fill_(local_flag.reshape(()).to(flag.device) != 0, 1)
+        for i in self._visible:
+            if i in rule.writes and self._originals[i]:
+                torch.autograd.graph.increment_version(self._originals[i])
+        if len(buckets) == 1:
+            return found[0]
+        return self._merge(rule, found, flag) if each or total else Measures(None, None)
+
+    def _find_layout(self, lengths: tuple[Any, ...], lists: Columns) -> Layout:
+        first = lists[0][0]
+        key = (lengths, getattr(first, "shape", None), getattr(first, "dtype", None))
+        layout = LAYOUTS.find(key, lists)
+        if layout is None:
+            if not self._is_sharded and (local := _local_shards(self.columns)) is not None:
+                self.columns, self._is_sharded = local, True
+                return self._find_layout(lengths, [column for column in local if column is not None])
+            layout = Layout(self.columns)
+            LAYOUTS.add(key, lists, layout)
+        return layout
+
+    def _runner_for(self, bucket: Bucket) -> Any:
+        if bucket.suits_kernels and is_plain_eager() and gate.kernels_run_on(bucket.device):
+            from apex._ops.multi_tensor.on_kernels import KernelRunner
+
+            return KernelRunner(bucket, [column for column in self.columns if column is not None])
+        return TwinRunner(bucket, self.columns, self._layout.reshaped, bool(self._visible))
+
+    def _check(self, rule: Rule, per_tensor: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        for scalar in scalars:
+            if type(scalar) is not float and isinstance(scalar, Tensor) and scalar.numel() != 1:
+                raise RuntimeError(f"a flag or scalar argument must have one element, not shape {tuple(scalar.shape)}.")
+        for vector in per_tensor:
+            if vector.numel() != self.count:
+                raise RuntimeError(f"a per-tensor argument has {vector.numel()} entries for {self.count} tensors.")
+        if self._layout.overlapping and not self._layout.overlapping.isdisjoint(rule.writes):
+            raise RuntimeError("a tensor to be written is expanded, so its elements share memory. Clone it first.")
+        if self._is_sharded and rule.measure is not None:
+            raise NotImplementedError(
+                "norms and overflow checks are not reduced across the shards of a DTensor. Use PyTorch's own "
+                "clipping and GradScaler, with FusedAdam, FusedSGD or FusedAdagrad."
+            )
+
+    @torch.no_grad()
+    def _apply_to_copies(self, rule: Rule, scalars: Sequence[Scalar], **options: Any) -> Measures:
+        columns = [column and list(column) for column in self.columns]
+        for (i, position), strides in self._layout.restrided.items():
+            tensor = columns[i][position]
+            columns[i][position] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        measures = TensorLists(columns, self._visible).apply(rule, *scalars, **options)
+        for i, position in self._layout.restrided:
+            if i in rule.writes:
+                tensor = self.columns[i][position]
+                (tensor if i in self._visible else tensor.data).copy_(columns[i][position])
+        return measures
+
+    def _merge(self, rule: Rule, found: list[Measures], flag: Tensor | None) -> Measures:
+        """The measures of several buckets, or of none, in the order of the lists."""
+        buckets = self._layout.buckets
+        if not buckets:
+            nothing = torch.zeros((rule.measured, 1), dtype=torch.float32, device=None if flag is None else flag.device)
+            return Measures(nothing[:, :0], nothing[:, 0])
+        device = buckets[0].device
+        positions = [position for bucket in buckets for position in bucket.positions]
+        order = upload(sorted(range(self.count), key=positions.__getitem__), device)
+        each = torch.cat([measures.each.to(device) for measures in found], 1).index_select(1, order)
+        total = foreach.combine(each, rule.measure or "")
+        if flag is not None:
+            flag.masked_fill_(~total.isfinite().all().to(flag.device), 1)
+        return Measures(each, total)
+
+
+def _as_scalar(value: Any, device: torch.device) -> Scalar:
+    return value.to(device) if isinstance(value, Tensor) and not value.is_cpu else float(value)
+
+
+def _local_shards(columns: Columns) -> Columns | None:
+    """The lists with each DTensor replaced by this rank's shard, or None if they hold no DTensor."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    lists = [column for column in columns if column is not None]
+    if kind is None or not any(isinstance(tensor, kind) for column in lists for tensor in column):
+        return None
+    for position, row in enumerate(zip(*lists)):
+        placements = {getattr(tensor, "placements", None) for tensor in row}
+        if len(placements) > 1:
+            raise RuntimeError(f"the tensors at position {position} are placed differently: {placements}.")
+    with torch.no_grad():
+        return [column and [t.to_local() if isinstance(t, kind) else t for t in column] for column in columns]

@@ -1,0 +1,154 @@
+"""Checks lists of tensors, and sorts them into buckets that one launch can serve. Addresses play no part here."""
+
+import collections
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor.rule import Columns
+from apex._ops.torch_private import metadata_guard
+
+_ACCEPTED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8)
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    has_storage: bool
+
+
+@dataclass
+class Bucket:
+    """The positions in the lists that share a device and dtypes."""
+
+    device: torch.device
+    dtypes: tuple[torch.dtype | None, ...]
+    suits_kernels: bool
+    positions: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    cache: dict[Any, Any] = field(default_factory=dict)  # whatever either path derives from the above
+
+    def select(self, column: Any) -> Any:
+        return column if len(column) == len(self.positions) else [column[i] for i in self.positions]
+
+
+class Layout:
+    def __init__(self, columns: Columns) -> None:
+        present = [i for i, column in enumerate(columns) if column is not None]
+        self.restrided: dict[tuple[int, int], tuple[int, ...]] = {}  # (list, position): strides of the copy it needs
+        self.overlapping: set[int] = set()  # lists that cannot be written
+        self.reshaped: set[int] = set()  # positions whose tensors pair up in memory order
+        buckets: dict[Any, Bucket] = {}
+        verdicts: dict[Any, Any] = {}
+        for position, tensors in enumerate(zip(*[columns[i] for i in present])):
+            row = tuple(_describe(tensor, i, position) for i, tensor in zip(present, tensors))
+            if row not in verdicts:
+                _check_row(row, present, position)
+                dtypes = dict(zip(present, (entry.dtype for entry in row)))
+                suits_kernels = all(entry.has_storage and entry.dtype != torch.float64 for entry in row)
+                key = (row[0].device, tuple(map(dtypes.get, range(len(columns)))), suits_kernels)
+                verdicts[row] = buckets.setdefault(key, Bucket(*key)), list(_misfits(row))
+            bucket, misfits = verdicts[row]
+            bucket.positions.append(position)
+            bucket.sizes.append(tensors[0].numel())
+            for slot, strides in misfits:
+                self.restrided[present[slot], position] = strides
+                if any(stride == 0 and size > 1 for size, stride in zip(row[slot].shape, row[slot].strides)):
+                    self.overlapping.add(present[slot])
+            if any(entry.shape != row[0].shape for entry in row):
+                self.reshaped.add(position)
+        self.buckets = list(buckets.values())
+        self.has_storage = all(entry.has_storage for row in verdicts for entry in row)
+
+
+def _describe(tensor: Any, column: int, position: int) -> _Entry:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"entry {position} of tensor list {column} is a {type(tensor).__name__}, not a tensor.")
+    if tensor.layout != torch.strided:
+        raise RuntimeError(
+            f"entry {position} of tensor list {column} is sparse, but fused operations need dense tensors. "
+            "For sparse gradients, use torch.optim.SparseAdam or torch.optim.SGD."
+        )
+    has_storage = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return _Entry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, has_storage)
+
+
+def _check_row(row: tuple[_Entry, ...], present: list[int], position: int) -> None:
+    first = row[0]
+    for column, entry in zip(present, row):
+        name, other = f"entry {position} of tensor list {column}", f"its partner in list {present[0]}"
+        if entry.dtype not in _ACCEPTED:
+            raise RuntimeError(f"{name} has dtype {entry.dtype}, but it must be float16, bfloat16, float32 or float64.")
+        if torch.Size(entry.shape).numel() != torch.Size(first.shape).numel():
+            raise RuntimeError(f"{name} has shape {tuple(entry.shape)}, but {other} has {tuple(first.shape)}.")
+        if entry.device != first.device:
+            raise RuntimeError(f"{name} is on {entry.device}, but {other} is on {first.device}.")
+
+
+def _misfits(row: tuple[_Entry, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The entries whose memory order is not that of the others of their shape, with the strides that would be."""
+    orders = [_dense_strides(entry) for entry in row]
+    for slot, entry in enumerate(row):
+        peers = [order for order, other in zip(orders, row) if order is not None and other.shape == entry.shape]
+        if orders[slot] is None and not peers:
+            yield slot, torch.empty(entry.shape, device="meta").stride()
+        elif orders[slot] != (usual := max(peers, key=peers.count)):
+            yield slot, usual
+
+
+def _dense_strides(entry: _Entry) -> tuple[int, ...] | None:
+    """The strides, with the meaningless ones set to 1; None if there are gaps or overlaps."""
+    if 0 in entry.shape:
+        return (1,) * len(entry.shape)
+    expected = 1
+    for stride, size in sorted(zip(entry.strides, entry.shape)):
+        if size > 1 and stride != expected:
+            return None
+        expected *= size
+    return tuple(stride if size > 1 else 1 for stride, size in zip(entry.strides, entry.shape))
+
+
+class LayoutCache:
+    """Remembers layouts, and recognises their lists by all their metadata, never by identity or address."""
+
+    # A cost of 1 is about 16 bytes. The oldest layouts go when the budget is spent, but a step's few always stay.
+    BUDGET, LEAST_COST, ALWAYS_KEPT = 2**22, 2**12, 16
+
+    def __init__(self) -> None:
+        self._by_key: dict[Any, list[tuple[list[Callable[..., bool]], Layout]]] = {}
+        self._by_age: collections.deque[tuple[Any, int]] = collections.deque()
+        self._cost = 0
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def find(self, key: Any, lists: Columns) -> Layout | None:
+        for guards, layout in reversed(self._by_key.get(key, ())):
+            for guard, tensors in zip(guards, lists):
+                if not guard(*tensors):
+                    break
+            else:
+                return layout
+        return None
+
+    def add(self, key: Any, lists: Columns, layout: Layout) -> None:
+        if not layout.has_storage or any(len(set(map(id, tensors))) < len(tensors) for tensors in lists):
+            return  # no guard accepts a list that repeats a tensor
+        elements = sum(sum(bucket.sizes) for bucket in layout.buckets)
+        cost = max(self.LEAST_COST, elements // 2048 + 32 * len(lists) * len(lists[0]))
+        with self._lock:
+            self._by_key[key] = [*self._by_key.get(key, ()), (list(map(metadata_guard, lists)), layout)]
+            self._by_age.append((key, cost))
+            self._cost += cost
+            while self._cost > self.BUDGET and len(self._by_age) > self.ALWAYS_KEPT:
+                key, cost = self._by_age.popleft()
+                self._cost -= cost
+                if remaining := self._by_key.pop(key)[1:]:
+                    self._by_key[key] = remaining

@@ -1,0 +1,40 @@
+"""The FP16_Optimizer that goes with contrib's `FusedAdam` and `FusedSGD`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from apex._master_weights import move_state
+from apex._ops.multi_tensor import Scalar
+from apex.optimizers._fused_wrapper import FusedWrapper
+
+
+class FP16_Optimizer(FusedWrapper):
+    """Wraps an optimizer of a 16-bit model, giving every parameter a float32 master, and scales the loss.
+
+    Call `optimizer.backward(loss)` instead of `loss.backward()`. A step whose gradients are not finite is skipped,
+    under a static scale too. Each group is clipped to its own `max_grad_norm`, if that is above 0. A dynamic scale
+    starts at 65536, halves at an overflow down to 1, and doubles after every 1000 clean steps.
+    """
+
+    _is_flat = False
+
+    @property
+    def fp32_groups(self) -> list[list[Tensor]]:
+        return [list(group["params"]) for group in self.param_groups]
+
+    def _make_masters(self, params: list[Tensor]) -> list[Tensor]:
+        masters = list(map(self._masters.add, params))
+        for p, master in zip(params, masters):
+            move_state(self.state, p, master)
+        return masters
+
+    def _gradients_of(self, params: list[Tensor]) -> list[Any]:
+        return [p.grad for p in params]
+
+    def _step_inner(self, grads: list[list[Any]], overflow: Tensor, scale: Scalar, norms: list[Tensor]) -> None:
+        self._update_masters(grads, self.fp16_groups, overflow, scale, norms)
+        if self._takes_keywords and getattr(self._inner, "_skips_on_device", False):
+            self._masters.note_copied()
+        else:
+            self._masters.copy_to_model()

@@ -1,0 +1,214 @@
+"""An optimizer wrapper with master weights and loss scaling, for a model that is already in 16 bits."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._master_weights import check_saved
+from apex._ops.multi_tensor import Scalar
+from apex._optimizer_wrapper import OptimizerWrapper
+from apex.amp import _gradients, _reports
+from apex.amp._guarded_step import evaluate_until_finite, guarded_step
+from apex.amp._mastered_groups import MasteredGroups
+from apex.amp.scaler import LossScaler
+
+_LISTS = (
+    "fp16_groups",
+    "fp32_from_fp16_groups",
+    "fp32_from_fp32_groups",
+    "all_fp16_params",
+    "all_fp32_from_fp16_params",
+    "all_fp32_from_fp32_params",
+)
+
+
+class FP16_Optimizer(OptimizerWrapper):
+    """Wraps any optimizer, putting a float32 master in the place of each 16-bit parameter.
+
+    Call `optimizer.backward(loss)` instead of `loss.backward()`. With `dynamic_loss_scale`, a step whose gradients
+    overflowed is skipped; `dynamic_loss_args` are keywords of `apex.amp.scaler.LossScaler`.
+    """
+
+    _scales_the_loss = True
+
+    def __init__(
+        self,
+        init_optimizer: Any,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: dict[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if hasattr(init_optimizer, "_amp_stash"):
+            raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
+        arguments = (dynamic_loss_args or {}) if dynamic_loss_scale else {}
+        self.loss_scaler = LossScaler("dynamic" if dynamic_loss_scale else static_loss_scale, **arguments)
+        super().__init__(init_optimizer)
+        self.dynamic_loss_scale, self.verbose = dynamic_loss_scale, verbose
+        self.first_closure_call_this_step = True
+        self._groups = MasteredGroups(init_optimizer, use_masters=True)
+        self._groups.adopt()
+        self._overflow: Tensor | None = None
+        # The scale that the 16-bit gradients carry, with the scaler's revision then; None once they are cleared.
+        self._carried: tuple[Scalar, int] | None = None
+        self._is_unscaled = False  # whether the gradients of float32 parameters have been divided by it
+        self._has_stepped = False
+        if verbose:
+            for index, group in enumerate(self.param_groups):
+                shapes = [f"{self._groups.masters.model_of.get(p, p).dtype} {list(p.shape)}" for p in group["params"]]
+                print(f"FP16_Optimizer, parameter group {index}:", *shapes, sep="\n  ")
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.loss_scale()
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self.loss_scaler._loss_scale = scale
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the last `update_master_grads` found a gradient that is not finite."""
+        _reports.deliver()
+        return bool(self._overflow)
+
+    @overflow.setter
+    def overflow(self, overflow: bool) -> None:
+        self._overflow = torch.ones((), dtype=torch.float32, device="cpu") if overflow else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._groups, name) if name in _LISTS else super().__getattr__(name)
+
+    def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        """Backpropagate the scaled loss, adding to earlier gradients. Only the last of several needs the update."""
+        groups, scaler = self._groups, self.loss_scaler
+        groups.adopt()
+        scale = scaler.current(self._device())
+        if self._carried is not None:
+            old, revision = self._carried
+            if revision != scaler._revision:
+                _gradients.rescale(groups.models + ([] if self._is_unscaled else groups.plain), scale / old)
+            if self._is_unscaled:
+                _gradients.rescale(groups.plain, scale)
+        self._carried, self._is_unscaled, self._has_stepped = (scale, scaler._revision), False, False
+        factor = scale.to(loss.device) if isinstance(scale, Tensor) else scale
+        (loss.float() * factor).backward(retain_graph=retain_graph)
+        if update_master_grads:
+            self.update_master_grads()
+
+    def update_master_grads(self) -> None:
+        """Give the masters the model's gradients, unscaled; look for an overflow; and update the scale."""
+        groups, scaler = self._groups, self.loss_scaler
+        groups.adopt()
+        # Within one step, a repeated call must not divide the float32 parameters' gradients again.
+        plain = [] if self._is_unscaled and not self._has_stepped else groups.plain
+        if self._carried is None or self._has_stepped:  # the caller has scaled the loss itself
+            self._carried = scaler.current(self._device()), scaler._revision
+        params, owners = groups.models + plain, groups.owners + plain
+        scaler.clear_overflow_state()
+        _gradients.unscale(params, owners, [None] * len(params), 1 / self._carried[0], scaler._overflow_buf)
+        self._is_unscaled, self._has_stepped, self._overflow = True, False, scaler.advance()
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
+        """Clip the unscaled gradients and return their norm, or return -1 after an overflow."""
+        if self.overflow:
+            return -1
+        params = [p for group in self.param_groups for p in group["params"]]
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+
+    def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
+        """The unscaled gradients, group by group, or None after an overflow."""
+        if self.overflow:
+            print("Warning: the gradients overflowed, so inspect_master_grad_data has none to show.")
+            return None
+        return [[None if p.grad is None else p.grad.detach() for p in group["params"]] for group in self.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the masters and the model. A closure uses this object's `zero_grad` and `backward`."""
+        masters = self._groups.masters
+        masters.before_step()
+        self._has_stepped = True
+        if closure is None:
+            self._report_overflow("Gradient overflow.  Skipping step, reducing loss scale to {}")
+            return guarded_step(self._inner, self._inner.step, self._overflow, masters)
+
+        def overflowed() -> bool:
+            self._report_overflow("Gradient overflow in the closure.  Repeating it, reducing loss scale to {}")
+            return self.overflow
+
+        def evaluate() -> Any:
+            masters.copy_to_model()
+            self._overflow = None
+            return evaluate_until_finite(closure, overflowed)
+
+        return guarded_step(self._inner, self._inner.step, None, masters, evaluate)
+
+    def zero_grad(self, set_grads_to_None: bool = False, *, set_to_none: bool | None = None) -> None:
+        """Zero the gradients of the model and the masters, or drop them."""
+        groups = self._groups
+        groups.adopt()
+        _gradients.clear(
+            groups.models + groups.owners + groups.plain, set_grads_to_None if set_to_none is None else set_to_none
+        )
+        self._carried, self._is_unscaled = None, False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._groups.check_new(param_group)
+        super().add_param_group(param_group)
+        self._groups.adopt()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the model. It holds the scaler as an object, which `torch.load` accepts after `import apex`."""
+        self._groups.masters.follow_model()
+        return {
+            "loss_scaler": self.loss_scaler,
+            "dynamic_loss_scale": self.dynamic_loss_scale,
+            "overflow": self.overflow,
+            "first_closure_call_this_step": self.first_closure_call_this_step,
+            "optimizer_state_dict": self._inner.state_dict(),
+            "fp32_from_fp16": self._groups.fp32_from_fp16_groups,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The model is loaded separately, before or after."""
+        saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
+        check_saved(self._groups.owners, saved)
+        scaler = _as_amp_scaler(state_dict["loss_scaler"])
+        self._inner.load_state_dict(state_dict["optimizer_state_dict"])
+        self.loss_scaler, self.dynamic_loss_scale = scaler, scaler.dynamic
+        self.overflow = state_dict.get("overflow", False)
+        self._groups.masters.load(self._groups.owners, saved)
+        if self._carried is not None:
+            self._carried = self._carried[0], -1
+
+    def _master_params_to_model_params(self) -> None:
+        self._groups.masters.copy_to_model()
+
+    def _device(self) -> torch.device:
+        return next((p.device for p in (*self._groups.models[:1], *self._groups.plain[:1])), torch.device("cpu"))
+
+    def _report_overflow(self, message: str) -> None:
+        scaler = self.loss_scaler
+
+        def report(values: list[float]) -> None:
+            if values[0]:
+                print(message.format(values[1]))
+                scaler.warn_if_exhausted(values[1])
+
+        if self._overflow is not None:
+            scale = scaler.current(scaler._overflow_buf.device)
+            _reports.report_when_known([self._overflow, torch.as_tensor(scale)], report)
+
+
+def _as_amp_scaler(saved: Any) -> LossScaler:
+    """Until early 2019, checkpoints held one of `fp16_utils`' own scalers."""
+    if isinstance(saved, LossScaler):
+        return copy.copy(saved)
+    if not hasattr(saved, "scale_window"):
+        return LossScaler(saved.cur_scale)
+    scaler = LossScaler("dynamic", saved.cur_scale, saved.scale_factor, saved.scale_window, 1.0, None)
+    scaler._unskipped = (saved.cur_iter - saved.last_overflow_iter - 1) % saved.scale_window
+    return scaler

@@ -1,0 +1,19 @@
+"""Optimizers that update all parameters in one pass over memory."""
+
+from apex.optimizers.fp16_optimizer import FP16_Optimizer
+from apex.optimizers.fused_adagrad import FusedAdagrad
+from apex.optimizers.fused_adam import FusedAdam
+from apex.optimizers.fused_lamb import FusedLAMB
+from apex.optimizers.fused_mixed_precision_lamb import FusedMixedPrecisionLamb
+from apex.optimizers.fused_novograd import FusedNovoGrad
+from apex.optimizers.fused_sgd import FusedSGD
+
+__all__ = [
+    "FP16_Optimizer",
+    "FusedAdagrad",
+    "FusedAdam",
+    "FusedLAMB",
+    "FusedMixedPrecisionLamb",
+    "FusedNovoGrad",
+    "FusedSGD",
+]

@@ -1,0 +1,198 @@
+"""What the two FP16_Optimizers of 2019 share. They differ only in whether a group's masters are one tensor."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._master_weights import MasterWeights
+from apex._ops import scaling
+from apex._ops.clipping import clipped_factor
+from apex._ops.multi_tensor import Scalar, TensorLists
+from apex._optimizer_wrapper import OptimizerWrapper
+from apex.amp import _gradients, _reports
+from apex.amp._guarded_step import guarded_step
+from apex.amp.scaler import LossScaler
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._wrapper_checkpoint import MASTER_KEYS, read_checkpoint
+
+_KEYWORDS = {"grads", "output_params", "scale", "grad_norms"}
+
+
+class FusedWrapper(OptimizerWrapper):
+    _scales_the_loss = True
+    _is_flat: bool
+
+    def __init__(
+        self,
+        init_optimizer: Any,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: dict[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if hasattr(init_optimizer, "_amp_stash"):
+            raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
+        arguments = {"scale_window": 1000, "min_loss_scale": 1.0, "max_loss_scale": None, **(dynamic_loss_args or {})}
+        self._scaler = LossScaler("dynamic" if dynamic_loss_scale else static_loss_scale, **arguments)
+        self._scaler._restarts_count = False  # so that the count tells when the last overflow was
+        super().__init__(init_optimizer)
+        self.verbose, self.cur_iter = verbose, 0
+        self.fp16_groups: list[list[Tensor]] = []
+        self._masters = MasterWeights()
+        self._takes_keywords = inspect.signature(type(init_optimizer).step).parameters.keys() >= _KEYWORDS
+        for group in self.param_groups:
+            self._adopt(group)
+
+    # What the two layouts do differently.
+
+    def _make_masters(self, params: list[Tensor]) -> list[Tensor]:
+        """Register masters for `params`, move their state over, and return what the inner group is to hold."""
+        raise NotImplementedError
+
+    def _gradients_of(self, params: list[Tensor]) -> list[Any]:
+        """The scaled gradients, aligned with the inner group."""
+        raise NotImplementedError
+
+    def _step_inner(self, grads: list[list[Any]], overflow: Tensor, scale: Scalar, norms: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    # The scaler's state, under the names that callers read and assign.
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self._scaler.dynamic
+
+    @dynamic_loss_scale.setter
+    def dynamic_loss_scale(self, is_dynamic: bool) -> None:
+        self._scaler.dynamic = is_dynamic
+
+    @property
+    def cur_scale(self) -> float:
+        return self._scaler.loss_scale()
+
+    @cur_scale.setter
+    def cur_scale(self, scale: float) -> None:
+        self._scaler._loss_scale = scale
+
+    @property
+    def last_overflow_iter(self) -> int:
+        return self.cur_iter - 1 - self._scaler._unskipped
+
+    @last_overflow_iter.setter
+    def last_overflow_iter(self, iteration: int) -> None:
+        self._scaler._unskipped = self.cur_iter - 1 - iteration
+
+    @property
+    def scale_factor(self) -> float:
+        return self._scaler._scale_factor
+
+    @scale_factor.setter
+    def scale_factor(self, factor: float) -> None:
+        self._scaler._scale_factor = factor
+
+    @property
+    def scale_window(self) -> int:
+        return self._scaler._scale_seq_len
+
+    @scale_window.setter
+    def scale_window(self, window: int) -> None:
+        self._scaler._scale_seq_len = window
+
+    def backward(self, loss: Tensor) -> None:
+        """Backpropagate the scaled loss. Gradients add up in the model, and stay scaled."""
+        scale = self._scaler.current(self._device())
+        (loss.float() * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)).backward()
+
+    def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None) -> None:
+        _gradients.clear(self._masters.models, set_grads_to_None if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Unscale, clip each group and update, unless a gradient is not finite. Returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scaler, device = self._scaler, self._device()
+        scale = scaler.current(device)
+        scaler.clear_overflow_state()
+        grads = [self._gradients_of(params) for params in self.fp16_groups]
+        present = [TensorLists([[grad for grad in group if grad is not None]]) for group in grads]
+        norms = [scaling.total_norm([lists], flag=scaler._overflow_buf) for lists in present]
+        overflow = scaler._overflow_buf[0].float()
+        self._masters.before_step()
+        self._step_inner(grads, overflow, scale, norms)
+        self._report(overflow, scale)
+        scaler.advance()
+        self.cur_iter += 1
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if any(p in self._masters.master_of for p in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise ValueError("some parameters appear in more than one parameter group.")
+        self._adopt(self.param_groups[-1])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the model."""
+        self._masters.follow_model()
+        names = ["dynamic_loss_scale", "cur_scale", "cur_iter"]
+        names += ["last_overflow_iter", "scale_factor", "scale_window"] if self.dynamic_loss_scale else []
+        saved = {name: getattr(self, name) for name in names}
+        key = MASTER_KEYS[self._is_flat]
+        return {**saved, "optimizer_state_dict": self._inner.state_dict(), key: getattr(self, key)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes either wrapper's layout. The model is loaded separately, before or after."""
+        names = ["dynamic_loss_scale", "cur_scale", "cur_iter"]
+        names += ["last_overflow_iter", "scale_factor", "scale_window"] if state_dict["dynamic_loss_scale"] else []
+        values = {name: state_dict[name] for name in names}
+        masters, inner = read_checkpoint(state_dict, self.fp16_groups, self._is_flat)
+        self._inner.load_state_dict(inner)
+        for name, value in values.items():
+            setattr(self, name, value)
+        self._masters.load(self._masters.masters, masters)
+
+    def _adopt(self, group: dict[str, Any]) -> None:
+        self.fp16_groups.append(list(group["params"]))
+        group["params"] = self._make_masters(self.fp16_groups[-1])
+
+    def _device(self) -> torch.device:
+        return self._masters.models[0].device if self._masters.models else torch.device("cpu")
+
+    def _update_masters(
+        self, grads: list[list[Any]], outputs: Any, overflow: Tensor, scale: Any, norms: list[Any]
+    ) -> None:
+        """The inner step. `outputs` may or may not have been written afterwards."""
+        inner = self._inner
+        if self._takes_keywords:
+            if not isinstance(inner, FusedOptimizer):  # it expects numbers
+                scale, norms = float(scale), [float(norm) for norm in norms]
+            arguments = {"grads": grads, "output_params": outputs, "scale": scale, "grad_norms": norms}
+            guarded_step(inner, inner.step, overflow, None, **arguments)
+            return
+        for group, sources, norm in zip(self.param_groups, grads, norms):
+            limit = group.get("max_grad_norm") or 0
+            pairs = [(master, grad) for master, grad in zip(group["params"], sources) if grad is not None]
+            for master, _ in pairs:
+                master.grad = torch.empty_like(master)
+            factor = clipped_factor(1 / scale, norm, limit) if limit > 0 else 1 / scale
+            scaling.scale([grad for _, grad in pairs], [master.grad for master, _ in pairs], factor)
+        try:
+            guarded_step(inner, inner.step, overflow, None)
+        finally:
+            _gradients.clear([master for group in self.param_groups for master in group["params"]], to_none=True)
+
+    def _report(self, overflow: Tensor, scale: Scalar) -> None:
+        iteration, kind = self.cur_iter, "dynamic" if self.dynamic_loss_scale else "static"
+
+        def report(values: list[float]) -> None:
+            if values[0]:
+                used = values[1] if kind == "dynamic" else scale
+                print(f"Grad overflow on iteration {iteration}\nUsing {kind} loss scale of {used}")
+
+        if self.verbose or kind == "static":
+            _reports.report_when_known([overflow, scale] if isinstance(scale, Tensor) else [overflow], report)

@@ -1,0 +1,67 @@
+"""LAMB."""
+
+from torch import Tensor
+
+from apex._ops import scaling
+from apex._ops.multi_tensor import Scalar
+from apex._ops.updates.lamb import lamb
+from apex._ops.updates.moments import Moments
+from apex.optimizers._base import FusedOptimizer, Params, Step
+from apex.optimizers._options import check_options
+
+
+class FusedLAMB(FusedOptimizer):
+    """LAMB (You et al., 2020): Adam's update, rescaled for each tensor to the size of its weights.
+
+        g ← g·min(1, max_grad_norm / ‖all gradients‖)
+        m ← β1·m + (1 − β1)·g,   v ← β2·v + (1 − β2)·g²,   c = 1 − β^step
+        u = (m/c1) / (√(v/c2) + eps) + weight_decay·p,   p ← p − lr·(‖p‖/‖u‖)·u
+
+    The ratio is 1 if either norm is 0 and, unless `use_nvlamb`, in groups without decay. A `max_grad_norm` of 0 or
+    None clips nothing. Without `adam_w_mode` the decay joins g; without `grad_averaging`, g enters m whole.
+
+    >>> import torch
+    >>> weight = torch.nn.Parameter(torch.full((1,), 4.0))
+    >>> weight.grad = torch.tensor([2.0])
+    >>> FusedLAMB([weight], lr=0.25).step()
+    >>> round(weight.item(), 4)
+    3.0
+    """
+
+    _state_names = ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float | None = 1.0,
+        use_nvlamb: bool = False,
+    ) -> None:
+        check_options({"amsgrad": amsgrad})
+        self.adam_w_mode, self.use_nvlamb, self.set_grad_none = int(bool(adam_w_mode)), use_nvlamb, set_grad_none
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        options = {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
+        super().__init__(params, {**defaults, **options})
+
+    def _update(self, step: Step) -> None:
+        self._update_by_norm(step, self._gradient_norm(step) if self.defaults["max_grad_norm"] else 0.0)
+
+    def _gradient_norm(self, step: Step) -> Scalar:
+        return scaling.total_norm([batch.lists for batch in step.batches], step.factor) if step.batches else 0.0
+
+    def _update_by_norm(self, step: Step, norm: Scalar) -> None:
+        self._count_step(step.skip)
+        limit = self.defaults["max_grad_norm"] or 0.0
+        for batch in step.batches:
+            group = batch.group
+            moments = Moments.of(group["betas"], group["step"], group["bias_correction"], group["grad_averaging"])
+            options = (group["lr"], group["eps"], group["weight_decay"], bool(self.adam_w_mode), self.use_nvlamb)
+            lamb(batch.lists, moments, *options, norm, limit, step.factor, step.skip)

@@ -1,0 +1,23 @@
+import torch
+
+from apex.normalization import FusedLayerNorm, FusedRMSNorm
+
+WIDE = [
+    "row_norm_forward._row_norm_forward",
+    "row_norm_forward._row_norm_forward_wide",
+    "row_norm_backward._row_norm_backward",
+    "row_norm_backward._row_norm_sums",
+]
+
+
+def run():
+    for norm in (
+        FusedLayerNorm(1000),
+        FusedRMSNorm(64, memory_efficient=True, use_1p=True),
+        FusedLayerNorm(768, elementwise_affine=False),
+        FusedLayerNorm(40000),
+    ):
+        x = torch.randn(3, *norm.normalized_shape, dtype=torch.bfloat16, requires_grad=True)
+        norm.bfloat16()(x).sum().backward()
+    with torch.autocast("cpu"):
+        FusedLayerNorm(1024)(torch.randn(3, 1024)).sum().backward()
