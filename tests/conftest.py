@@ -8,6 +8,8 @@ import hypothesis
 import pytest
 import torch
 
+from support.amp import forget_amp
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
@@ -62,15 +64,19 @@ def gpu(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched so far."""
-    from apex._kernels.launcher import Launcher
+    from apex._kernels.launcher import Compiled, Launcher
 
-    names, launch = [], Launcher.__call__
+    names = []
+    for owner, method, name_of in (
+        (Launcher, "launch_through_triton", lambda self: self.kernel.fn.__name__),
+        (Compiled, "__call__", lambda self: self.kernel.name),
+    ):
 
-    def record(self, *arguments, **constants):
-        names.append(self.kernel.fn.__name__)
-        launch(self, *arguments, **constants)
+        def record(self, *arguments, launch=getattr(owner, method), name_of=name_of):  # noqa: B008
+            names.append(name_of(self))
+            return launch(self, *arguments)
 
-    monkeypatch.setattr(Launcher, "__call__", record)
+        monkeypatch.setattr(owner, method, record)
     return names
 
 
@@ -79,10 +85,9 @@ def as_in_a_fresh_process(monkeypatch):
     monkeypatch.delenv("APEX_BACKEND", raising=False)
     torch.manual_seed(0)
     yield
-    if "apex.amp" in sys.modules:
-        from support.amp import forget_amp
-
-        forget_amp()
+    forget_amp()
+    if "apex._kernels.replay" in sys.modules:  # a test may have changed launch settings
+        sys.modules["apex._kernels.replay"].forget_scripts()
 
 
 def pytest_collection_modifyitems(items):

@@ -28,6 +28,8 @@ def test_matches_nvidia_apex(area, scenario, device, monkeypatch):
     if scenario.gpu_only and device.type == "cpu":
         pytest.skip("needs a GPU")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device.type == "cpu":  # `amp.init` casts on the GPU if there is one
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     recorded = recording(area)[scenario.name]
     result = scenario.function(harness.Case(scenario.name, device, recorded["kept"]), **scenario.arguments)
     assert list(harness.differences(harness.snapshot(result), recorded["result"], scenario.tolerance)) == []

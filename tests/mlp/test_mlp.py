@@ -142,7 +142,7 @@ def test_backward_launches_one_kernel_a_layer_and_one_for_all_biases(kernel_devi
     y = MLP([4, 8, 8, 8]).to(kernel_device)(torch.randn(5, 4, device=kernel_device))
     launches.clear()
     y.sum().backward()
-    assert launches == ["_activation_backward"] * 3 + ["_bias_gradients"]
+    assert launches == ["_activation_backward"] * 3 + ["_column_sums"]
 
 
 def test_replaced_parameters_are_used(device):

@@ -1,7 +1,7 @@
 """Compiles kernels for a GPU that is not there: `python compiler.py TARGET [AREA...]` prints a JSON line per kernel.
 
 Each `cases/AREA.py` has a function `run()` that calls its operations on CPU tensors. Here a launch compiles the kernel
-for the real arguments and runs nothing, so outputs hold garbage. `WIDE` names the kernels that must use 128-bit accesses.
+for the real arguments and runs nothing, so outputs hold garbage. `WIDE` names the kernels that need 128-bit accesses.
 """
 
 import json

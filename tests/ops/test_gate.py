@@ -17,6 +17,7 @@ def failing_probe(monkeypatch):
     probe = pytest.importorskip("apex._kernels.probe")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(gate, "_warned", set())
+    monkeypatch.setattr(gate, "_working", set())
     gate.kernel_problem.cache_clear()
 
     def fail_with(error):

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 # Largest accepted error, relative to the size of the expected values. float32 and float64: a few dozen operations,
-# each within 2 units in the last place. 16-bit: one unit, not half of one, because the interpreter truncates to bfloat16.
+# each within 2 units in the last place. 16-bit: a whole unit, because the interpreter truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 
 

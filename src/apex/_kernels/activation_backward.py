@@ -1,6 +1,5 @@
 """The gradient through a dense layer's activation, and its column sums for the bias, in one pass."""
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.column_sums import column_sums
 from apex._kernels.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
 
 
@@ -61,19 +61,6 @@ def _activation_backward(
         tl.store(share + columns, tl.sum(total, 0), columns < width)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["programs"])
-def _bias_gradients(
-    shares: tl.tensor, sums: tl.tensor, programs: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(0, programs, ROWS):
-        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        total += tl.load(shares + row * width + columns, (row < programs) & (columns < width), other=0.0)
-    tl.store(sums + columns, tl.sum(total, 0), columns < width)
-
-
 class Tiling(NamedTuple):
     rows: int
     block: int
@@ -82,7 +69,7 @@ class Tiling(NamedTuple):
 
 def tiling(width: int) -> Tiling:
     """Rows that are not a multiple of 16 bytes take an address per element, so their tiles are smaller."""
-    block = min(128, next_power_of_2(width))
+    block = min(64, next_power_of_2(width))
     return Tiling(min(512, (1024 if width % 8 else 2048) // block), block, 4)
 
 
@@ -94,7 +81,6 @@ def row_programs(rows: int, bands: int, processors: int) -> int:
     return min(cdiv(rows, 64), cdiv(8 * processors, bands))
 
 
-@functools.lru_cache(maxsize=256)
 def _plan(widths: tuple[int, ...]) -> tuple[int, list[tuple[int, int, dict[str, int]]]]:
     """The fewest bands of any layer, and for each layer its bands, its start in a share, and its constants."""
     layers = []
@@ -127,7 +113,7 @@ class ActivationBackward:
             if layer == len(self._widths) - 1:
                 dz = torch.empty_like(dy)
         if bias and self._shares is None:
-            self._shares = torch.empty((self._programs, self._stride), dtype=torch.float32, device=self._device)
+            self._shares = torch.empty((1, self._programs, self._stride), dtype=torch.float32, device=self._device)
         bands, start, constants = self._layers[layer]
         _activation_backward(
             self._device,
@@ -143,6 +129,5 @@ class ActivationBackward:
         if self._shares is None:
             return (None,) * len(self._widths)
         sums = torch.empty(self._stride, dtype=self._dtype, device=self._device)
-        grid = (cdiv(self._stride, 32),)
-        _bias_gradients(self._device, grid, self._shares, sums, self._programs, self._stride, ROWS=64, BLOCK=32)
+        column_sums(self._shares, sums)
         return sums.split_with_sizes(self._widths)

@@ -175,7 +175,7 @@ def split_tiling(
     device: torch.device,
     tile: int = 2048,
     warps: int = 4,
-    stages: int = 3,
+    stages: int = 4,
     programs_per_multiprocessor: int = 16,
 ) -> Tiling:
     """Cuts the positions into enough runs to fill the device."""

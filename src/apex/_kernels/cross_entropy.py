@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launcher import Launcher, cdiv, multiprocessors
+from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_logits import (
     logits_tiling,
     normalise,
@@ -174,6 +175,7 @@ def count_splits(tiles: int, steps: int, processors: int) -> int:
     return min(steps, cdiv(8 * processors, tiles), MOST_SPLITS)
 
 
+@replayed
 def forward(
     logits: torch.Tensor, labels: torch.Tensor, smoothing: float, padding: int | None, as_lse: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -194,6 +196,7 @@ def forward(
     return losses, tops, log_totals
 
 
+@replayed
 def backward(
     dlosses: torch.Tensor,
     logits: torch.Tensor,

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.replay import replayed
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -129,6 +130,7 @@ def block_and_warps(is_backward: bool) -> tuple[int, int]:
     return (2048, 4) if is_backward else (4096, 4)
 
 
+@replayed
 def forward(logits: torch.Tensor, labels: torch.Tensor, options: tuple[int, float, float, float]) -> torch.Tensor:
     """The undivided loss. `options` are the number of real classes, alpha, gamma and the smoothing."""
     block, warps = block_and_warps(False)
@@ -137,6 +139,7 @@ def forward(logits: torch.Tensor, labels: torch.Tensor, options: tuple[int, floa
     return partials.sum()
 
 
+@replayed
 def backward(
     dloss: torch.Tensor,
     logits: torch.Tensor,

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from apex._kernels.channel_statistics import SIZES, channel_totals, locate, new_partials, store_partials, tile_at
-from apex._kernels.group_norm_forward import GroupPlan, load_affine, load_group_pair, sigmoid
+from apex._kernels.group_norm_forward import load_affine, load_group_pair, plan_for, sigmoid
 from apex._kernels.launcher import Launcher, cdiv
+from apex._kernels.replay import replayed
 
 
 @triton.jit
@@ -162,19 +163,21 @@ def _group_norm_merge_sums(
         tl.store(lines + 2 * group.to(tl.int64) + 1, tl.sum(products) / count)
 
 
+@replayed
 def backward(
     dy: torch.Tensor,
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
     moments: torch.Tensor,
+    groups: int,
+    channels_last: bool,
     eps: float,
     silu: bool,
-    plan: GroupPlan,
     wanted: tuple[bool, ...],
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """Those of dx, dweight and dbias that are `wanted`. `dy` is laid out like `x`."""
-    device, samples, (tiles, groups, whole, block) = x.device, x.shape[0], plan
+    device, samples, (tiles, whole, block) = x.device, x.shape[0], plan_for(x.shape, groups, channels_last, x.device)
     channels, positions = tiles.sizes[:2]
     dx = torch.empty_like(x) if wanted[0] else None
     dweight = torch.empty_like(weight) if weight is not None and wanted[1] else None

@@ -3,7 +3,6 @@
 A small group is one program's work, in one launch. Otherwise there are three: partial moments, their merge, the output.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -23,11 +22,11 @@ from apex._kernels.channel_statistics import (
     tile_at,
 )
 from apex._kernels.launcher import Launcher, next_power_of_2
+from apex._kernels.replay import replayed
 
 
 class GroupPlan(NamedTuple):
     tiles: Plan
-    groups: int
     whole: bool  # a program has all of one group
     merge_block: int
 
@@ -118,27 +117,33 @@ def whole_group_tiling(samples: int, groups: int, span: int, positions: int, cha
     if span > 512 or size > 2**16:
         return None
     # Channels last, a group is short pieces far apart: worth two launches less only while the input fits in the cache.
-    if channels_last and positions > 16 and (span < 4 or samples * groups * size > 2**22):
+    if channels_last and positions > 16 and (span < 4 or size > 2**14 or samples * groups * size > 2**22):
         return None
-    tile, warps = (256, 1) if size <= 512 else (1024, 4) if size <= 4096 else (2048, 8)
+    tile, warps = (256, 1) if size <= 1024 else (1024, 4) if size <= 4096 else (2048, 8)
     return Tiling(span, positions, max(1, tile // next_power_of_2(span)), warps, 1 if size <= 4096 else 4)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_for(shape: torch.Size, groups: int, channels_last: bool, device: torch.device) -> GroupPlan:
     samples, channels, positions = shape[0], shape[1], shape[2:].numel()
     channels_last = channels_last or positions == 1
     whole = whole_group_tiling(samples, groups, channels // groups, positions, channels_last)
     tiling = whole or split_tiling(samples, channels, positions, channels_last, device)
     tiles = make_plan(samples, channels, positions, channels_last, tiling)
-    return GroupPlan(tiles, groups, whole is not None, 128 if channels // groups * tiles.runs <= 256 else 1024)
+    return GroupPlan(tiles, whole is not None, 128 if channels // groups * tiles.runs <= 256 else 1024)
 
 
+@replayed
 def forward(
-    x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, silu: bool, plan: GroupPlan
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    groups: int,
+    channels_last: bool,
+    eps: float,
+    silu: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns y, laid out like the dense `x`, and each group's mean and variance as (samples, groups, 2)."""
-    device, samples, (tiles, groups, whole, block) = x.device, x.shape[0], plan
+    device, samples, (tiles, whole, block) = x.device, x.shape[0], plan_for(x.shape, groups, channels_last, x.device)
     moments = x.new_empty((samples, groups, 2), dtype=torch.float32)
     if not whole:
         channels, positions, _, run = tiles.sizes

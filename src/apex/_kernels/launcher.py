@@ -1,7 +1,9 @@
 """The one way in which kernels are launched, and the facts about a device that launch settings depend on."""
 
+import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,17 @@ import triton
 import triton.language as tl
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
+
+
+# The releases whose `CompiledKernel.run` we call ourselves. Others go through its wrapper, for 5 microseconds more.
+_RUNS_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7."))
+
+
+class _Recording(threading.local):
+    recorder: Any = None  # set by `replay` while it watches this thread
+
+
+recording = _Recording()
 
 
 class Launcher:
@@ -21,28 +34,64 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        self._names = list(inspect.signature(kernel.fn).parameters)
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self.names = list(inspect.signature(kernel.fn).parameters)
+        self._bound: dict[tuple[Any, ...], Bound] = {}
 
     def __call__(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if 0 in grid:
-            return
-        index = device.index
-        if index is not None and index != torch.cuda.current_device():
-            with torch.cuda.device(index):
-                return self(device, grid, *arguments, **constants)
-        key = [index, *constants.items()]
-        values = _specialise(arguments, key)
-        if found := self._compiled.get(tuple(key)):
-            found[0][(*grid, 1, 1)](*values, *found[1], stream=current_stream(index))
-            return
-        compiled = self.launch_through_triton(grid, arguments, constants)
-        # The interpreter compiles nothing, and AMD's backend also specialises on the size of each allocation.
-        if index is not None and torch.version.hip is None:
-            self._compiled[tuple(key)] = compiled, [constants[name] for name in self._names[len(arguments) :]]
+        (self._bound.get((*constants, *constants.values())) or self.bind(**constants))(device, grid, *arguments)
+
+    def bind(self, **constants: Any) -> "Bound":
+        return self._bound.setdefault((*constants, *constants.values()), Bound(self, constants))
 
     def launch_through_triton(self, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any]) -> Any:
         return self.kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+
+
+class Bound:
+    """A kernel with its constants."""
+
+    def __init__(self, launcher: Launcher, constants: dict[str, Any]) -> None:
+        self._launcher, self._constants = launcher, constants
+        self._compiled: dict[tuple[Any, ...], Compiled] = {}
+
+    def __call__(self, device: torch.device, grid: tuple[int, ...], *arguments: Any) -> "Compiled | None":
+        if 0 in grid:
+            return None
+        if recording.recorder is not None:
+            return recording.recorder.launch(self, device, grid, arguments)
+        index = device.index
+        key: list[Any] = [index]
+        values = _specialise(arguments, key)
+        if compiled := self._compiled.get(tuple(key)):
+            compiled((*grid, 1, 1)[:3], values)
+            return compiled
+        with contextlib.nullcontext() if index is None else torch.cuda.device(index):
+            kernel = self._launcher.launch_through_triton(grid, arguments, self._constants)
+        # The interpreter compiles nothing, and AMD's backend also specialises on the size of each allocation.
+        if index is None or torch.version.hip is not None:
+            return None
+        constants = [self._constants[name] for name in self._launcher.names[len(arguments) :]]
+        return self._compiled.setdefault(tuple(key), Compiled(kernel, index, constants))
+
+
+class Compiled:
+    """One compiled form of a kernel, on one GPU. It takes addresses in the place of tensors."""
+
+    def __init__(self, kernel: Any, index: int, constants: list[Any]) -> None:
+        self.kernel, self._index, self._constants = kernel, index, constants
+        self._stream_of = triton.runtime.driver.active.get_current_stream
+        self._has_rivals = torch.cuda.device_count() > 1
+        if _RUNS_DIRECTLY:
+            self._run, self._setup = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+
+    def __call__(self, grid: tuple[int, ...], values: Sequence[Any]) -> None:
+        if self._has_rivals and torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                self(grid, values)
+        elif _RUNS_DIRECTLY:
+            self._run(*grid, self._stream_of(self._index), *self._setup, *values, *self._constants)
+        else:
+            self.kernel[grid](*values, *self._constants, stream=self._stream_of(self._index))
 
 
 def _specialise(arguments: Sequence[Any], key: list[Any]) -> list[Any]:
@@ -56,7 +105,10 @@ def _specialise(arguments: Sequence[Any], key: list[Any]) -> list[Any]:
             key.append((value == 1, value % 16 == 0, -(2**31) <= value < 2**31))
         elif kind is tuple:
             key.append(len(value))
-            value = tuple(_specialise(value, key))
+            if set(map(type, value)) == {float}:
+                key.append(tuple)
+            else:
+                value = tuple(_specialise(value, key))
         else:
             dtype, value = value.dtype, value.data_ptr()
             key.append((dtype, value % 16 == 0))

@@ -19,10 +19,7 @@ def _magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _apply_rule(
-    addresses: tl.tensor,
-    count: tl.tensor,
-    start: tl.tensor,
-    left: tl.tensor,
+    chunk: tl.tuple,
     scalars: tl.tuple,
     flag: tl.tensor,
     partials: tl.tensor,
@@ -34,9 +31,8 @@ def _apply_rule(
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    addresses, count, start, left = chunk
     lanes = tl.arange(0, BLOCK)
-    if WIDE:
-        lanes = tl.max_contiguous(lanes, WIDE)
     mask = lanes < (left // 8 * 8 if WIDE else left)
     pointers: tl.tuple = ()
     values: tl.tuple = ()
@@ -86,7 +82,6 @@ def _multi_tensor_apply(
     WRITES: tl.constexpr,
     MEASURE: tl.constexpr,
     BLOCK: tl.constexpr,
-    VECTOR: tl.constexpr,
 ) -> None:
     tensor = tl.load(owners + tl.program_id(0))
     proceed = True if skip is None else tl.load(skip) == 0
@@ -107,16 +102,13 @@ def _multi_tensor_apply(
             if ((READS | WRITES) >> i) & 1:
                 uneven |= tl.load(address)
             address += count
+    chunk = (addresses, count, start, left)
     if proceed:
         # 128-bit accesses need every address to be a multiple of 16, and the length one of 8.
         if uneven & 15 == 0:
-            _apply_rule(
-                addresses, count, start, left, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, VECTOR
-            )  # fmt: skip
+            _apply_rule(chunk, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, True)
         else:
-            _apply_rule(
-                addresses, count, start, left, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, 0
-            )  # fmt: skip
+            _apply_rule(chunk, scalars, flag, partials, RULE, TYPES, READS, WRITES, MEASURE, BLOCK, False)
 
 
 @Launcher
@@ -151,9 +143,9 @@ def _multi_tensor_combine(
         tl.store(flag, 1, _magnitude_bits(result) >= 0x7F800000)
 
 
-def chunk_shape(bytes_read: int, columns: int, measures: bool) -> tuple[int, int, int]:
-    """(elements, warps, vector) of a program that reads this many bytes for each element."""
-    return (4096 if bytes_read <= 4 else 2048 if bytes_read <= 8 or measures else 1024), 4, 8
+def chunk_size(bytes_read: int, reduces: bool) -> int:
+    """For a program that reads this many bytes per element: 8 to 16 KiB in all, and more to repay a reduction."""
+    return 4096 if bytes_read <= 4 else 2048 if bytes_read <= 8 or reduces else 1024
 
 
 class Pass:
@@ -168,19 +160,17 @@ class Pass:
         measure: str | None,
     ) -> None:
         sizes = {i: dtype.itemsize for i, dtype in enumerate(dtypes) if dtype is not None}
-        self.chunk, warps, vector = chunk_shape(
-            sum(sizes.get(i, 0) for i in reads), len({*reads, *writes}), measure in ("norm", "peak")
+        self.chunk = chunk_size(sum(sizes.get(i, 0) for i in reads), measure in ("norm", "peak"))
+        self._apply = _multi_tensor_apply.bind(
+            RULE=getattr(multi_tensor_rules, rule),
+            TYPES=tuple(dtype and DTYPES[dtype] for dtype in dtypes),
+            READS=sum(1 << i for i in reads if i in sizes),
+            WRITES=sum(1 << i for i in writes if i in sizes),
+            MEASURE=measure,
+            BLOCK=self.chunk,
         )
-        self._constants = {
-            "RULE": getattr(multi_tensor_rules, rule),
-            "TYPES": tuple(dtype and DTYPES[dtype] for dtype in dtypes),
-            "READS": sum(1 << i for i in reads if i in sizes),
-            "WRITES": sum(1 << i for i in writes if i in sizes),
-            "MEASURE": measure,
-            "BLOCK": self.chunk,
-            "VECTOR": vector,
-            "num_warps": warps,
-        }
+        self._combine_each = _multi_tensor_combine.bind(MEASURE=measure, BLOCK=2048)
+        self._combine_all = _multi_tensor_combine.bind(MEASURE=measure, BLOCK=8192, num_warps=8)
 
     def apply(self, device: torch.device, chunks: int, *arguments: Any) -> None:
         """The arguments are those of `_multi_tensor_apply`.
@@ -188,7 +178,7 @@ class Pass:
         `owners` gives each chunk's tensor. `table` holds each tensor's first chunk and then the number of chunks, each
         tensor's size, and each one's position in the `per_tensor` vectors. `addresses` holds one list after another.
         """
-        _multi_tensor_apply(device, (chunks,), *arguments, **self._constants)
+        self._apply(device, (chunks,), *arguments)
 
     def combine(
         self,
@@ -201,7 +191,5 @@ class Pass:
     ) -> None:
         """Fills `each` (measures, count) and `total` (measures,) from `partials` (measures, chunks)."""
         grid = ((0 if each is None else count) + (total is not None), partials.shape[0])
-        block, warps = (2048, 4) if total is None else (8192, 8)
-        arguments = (partials, table, count, each, total, flag)
-        measure = self._constants["MEASURE"]
-        _multi_tensor_combine(partials.device, grid, *arguments, MEASURE=measure, BLOCK=block, num_warps=warps)
+        combine = self._combine_each if total is None else self._combine_all
+        combine(partials.device, grid, partials, table, count, each, total, flag)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.replay import replayed
 
 
 @triton.jit
@@ -97,15 +99,17 @@ def _rope(
         tl.store(y + rest, tl.load(x + rest.to(tl.int64) * x_feature, copied), copied)
 
 
-def tile_and_warps(rows: int, width: int) -> tuple[int, int]:
+def tile_and_warps(rows: int, width: int, is_packed: bool) -> tuple[int, int]:
     """The elements and warps of a program, for tokens of `rows` heads, each padded to `width`.
 
     Warps repeat each other's sines, so there are few. With few heads the tables outweigh x, so the tile is smaller.
     """
+    if is_packed and width <= 1024:  # every warp would also repeat the search for the position
+        return 1024, 1
     return max(2048 if rows >= 8 else 1024, width), max(2, width // 1024)
 
 
-def rotate(
+def _rotate(
     x: torch.Tensor,
     y: torch.Tensor,
     shape: Sequence[int],
@@ -127,7 +131,7 @@ def rotate(
     align = math.gcd(x_token, x_batch, x_head, y_token, y_batch, y_head, 8)
     half_block, rest_block = next_power_of_2(half), next_power_of_2(rest)
     width = max(2 * half_block, rest_block)
-    tile, warps = tile_and_warps(batch * heads, width)
+    tile, warps = tile_and_warps(batch * heads, width, bounds is not None)
     tile_rows = tile // width
     rows = min(tile_rows, next_power_of_2(batch * heads))
     _rope(
@@ -147,3 +151,34 @@ def rotate(
         REST_BLOCK=rest_block,
         num_warps=warps,
     )
+
+
+@replayed
+def rope(
+    kind: str,
+    transposed: bool,
+    image_size: tuple[int, int],
+    adjoint: bool,
+    x: torch.Tensor,
+    *given: torch.Tensor | None,
+) -> torch.Tensor:
+    """The first three arguments and the tables `given` are the fields of `_ops.rope.layouts.Layout`."""
+    tables: list[Any] = [None if table is None else table.contiguous() for table in given]
+    heads, features = x.shape[-2:]
+    row = heads * features
+    if kind == "sequences":
+        strides = (row, x.shape[0] * row, features) if transposed else (x.shape[1] * row, row, features)
+        y = x.new_empty_strided(x.shape, (*strides, 1))
+        _rotate(x, y, x.shape, (*x.stride(), *strides), tables[0], tables[1], adjoint)
+        return y
+    y = x.new_empty(x.shape)
+    if kind == "packed":
+        all_strides = (x.stride(0), 0, x.stride(1), x.stride(2), row, 0, features)
+        _rotate(x, y, (x.shape[0], 1, heads, features), all_strides, tables[0], None, adjoint, tables[2])
+        return y
+    (height, width), half = map(int, image_size), features // 2
+    shape = (height * width, x.shape[0], heads, half)
+    all_strides = (x.stride(1), x.stride(0), x.stride(2), x.stride(3), row, height * width * row, features)
+    _rotate(x, y, shape, all_strides, tables[0], tables[1], adjoint, cycle=(width, height))
+    _rotate(x[..., half:], y[..., half:], shape, all_strides, tables[2], tables[3], adjoint, cycle=(1, width))
+    return y

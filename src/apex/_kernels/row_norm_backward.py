@@ -11,8 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.column_sums import column_sums
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, next_power_of_2, shared_memory
-from apex._kernels.row_norm_forward import load_gain, load_rounded, split_row
+from apex._kernels.replay import replayed
+from apex._kernels.row_norm_forward import lanes_of, load_gain, load_rounded, split_row
+
+HOLD_UP_TO = 8192  # beyond this width the gain is read again for every row, to spare registers
 
 
 class Schedule(NamedTuple):
@@ -123,10 +127,11 @@ def _row_norm_backward(
 ) -> None:
     width = width // ALIGN * ALIGN
     program = tl.program_id(0)
-    lanes = tl.arange(0, BLOCK)[None, :]
+    lanes, band = lanes_of(ROWS, BLOCK, ALIGN), 0
     if sums is not None:
         bands = (width - 1) // (PIECES * BLOCK) + 1
-        lanes += program % bands * (PIECES * BLOCK)
+        band = program % bands * (PIECES * BLOCK)
+        lanes += band
         program //= bands
     gains: tl.tuple = ()
     dweight: tl.tuple = ()
@@ -172,7 +177,7 @@ def _row_norm_backward(
 
     if shares is not None:
         for i in tl.static_range(PIECES):
-            columns = i * BLOCK + lanes
+            columns = band + i * BLOCK + tl.arange(0, BLOCK)[None, :]
             share = shares + program.to(tl.int64) * width + columns
             tl.store(share, tl.sum(dweight[i], 0, keep_dims=True), columns < width)
             if BIAS_SHARE:
@@ -180,44 +185,32 @@ def _row_norm_backward(
                 tl.store(share, tl.sum(dbias[i], 0, keep_dims=True), columns < width)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["programs"])
-def _row_norm_add_shares(
-    shares: tl.tensor,
-    dweight: tl.tensor,
-    dbias: tl.tensor,
-    programs: tl.tensor,
-    width: tl.tensor,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    is_bias = tl.program_id(1)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(0, programs, ROWS):
-        row = first + tl.arange(0, ROWS)[:, None]
-        at = (is_bias * programs + row).to(tl.int64) * width + columns[None, :]
-        total += tl.load(shares + at, (row < programs) & (columns[None, :] < width), other=0.0)
-    if dweight is not None:
-        tl.store(dweight + columns, tl.sum(total, 0), (columns < width) & (is_bias == 0))
-    if dbias is not None:
-        tl.store(dbias + columns, tl.sum(total, 0), (columns < width) & (is_bias == 1))
-
-
-def backward_schedule(width: int, align: int, sums_per_column: int, element_bytes: int, room: int) -> Schedule:
-    """`element_bytes` are read per element, and `room` is the shared memory through which they are prefetched."""
-    if width > 12288:
-        schedule = Schedule(2, 1024, 1, 4, 3, 4)
+def backward_schedule(
+    width: int, align: int, sums_per_column: int, element_bytes: int, gain_bytes: int, room: int
+) -> Schedule:
+    """`element_bytes` are read per element and `gain_bytes` per column, through `room` bytes of shared memory."""
+    # A multiprocessor's registers hold a row and two running sums per column up to 12288, or one sum up to 16384.
+    if width > (12288 if sums_per_column > 1 else 16384):
+        block, pieces, rows, warps = 1024, 1, 2, 4
+    elif width > 2048:
+        (block, pieces), rows = split_row(width, 1024), 1
+        warps = min(block // 256, 8 if width <= 6144 else 16)
     else:
-        block, pieces = split_row(width, 256)
-        rows = max(1, 2048 // next_power_of_2(width))
-        tile = rows * block * pieces
-        warps = max(1, min(rows * block // 256, max(4, next_power_of_2(tile) // 512), 16))
-        schedule = Schedule(rows, block, pieces, warps, 3, max(1, 16 // warps))
-    stage = schedule.rows * schedule.block * schedule.pieces * (element_bytes + 4)
-    return schedule._replace(stages=min(schedule.stages, 1 + (room - 8192) // stage))
+        block, pieces, warps = next_power_of_2(width), 1, 4
+        rows = min(2048 // block, 256)
+    tile_bytes = rows * min(width, block * pieces) * element_bytes
+    if align * element_bytes < 8:  # too narrow to prefetch, so only more programs can hide the latency
+        return Schedule(rows, block, pieces, warps, 1, max(1, 16 // warps))
+    # About 48 KiB in flight saturate a multiprocessor, and more programs only leave more shares to add.
+    programs = max(1, min(round(24576 / tile_bytes), 16 // warps))
+    stages = max(3, min(1 + round(49152 / (programs * tile_bytes)), 4))
+    fitting = 1 + (room - 8192) // (
+        rows * block * pieces * (element_bytes + (gain_bytes if block * pieces > HOLD_UP_TO else 0)) + 8 * rows
+    )
+    return Schedule(rows, block, pieces, warps, min(stages, fitting), programs)
 
 
+@replayed
 def backward(
     dy: torch.Tensor,
     saved: torch.Tensor,
@@ -225,25 +218,29 @@ def backward(
     bias: torch.Tensor | None,
     means: torch.Tensor | None,
     rstds: torch.Tensor,
-    width: int,
+    shape: tuple[int, ...],
     least_gain: float | None,
     centred: bool,
     one_plus: bool,
     round_to: torch.dtype | None,
     dtypes: tuple[torch.dtype, torch.dtype | None, torch.dtype | None],
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """dx, and flat dweight and dbias, in `dtypes` (None: not wanted). Given `least_gain`, `saved` is the output."""
+    """dx, dweight and dbias, in `dtypes` (None: not wanted). Given `least_gain`, `saved` is the output."""
+    width = math.prod(shape)
     device, rows, align = saved.device, saved.numel() // width, math.gcd(width, 8)
     dx = torch.empty(saved.shape, dtype=dtypes[0], device=device)
-    dweight, dbias = [dtype and torch.empty(width, dtype=dtype, device=device) for dtype in dtypes[1:]]
+    dweight, dbias = [dtype and torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes[1:]]
     planes = 2 if dbias is not None else 1 if dweight is not None else 0
-    schedule = backward_schedule(width, align, planes, dy.element_size() + saved.element_size(), shared_memory(device))
+    bias = None if least_gain is None else bias
+    sizes = [0 if tensor is None else tensor.element_size() for tensor in (dy, saved, weight, bias)]
+    gain_bytes = sizes[2] + sizes[3]
+    schedule = backward_schedule(width, align, planes, sizes[0] + sizes[1], gain_bytes, shared_memory(device))
     bands = cdiv(width, schedule.block * schedule.pieces)
     resident = multiprocessors(device) * schedule.programs_per_multiprocessor
     programs = min(cdiv(rows, schedule.rows), max(1, resident // bands))
     shares = torch.empty((planes, programs, width), dtype=torch.float32, device=device) if planes else None
 
-    inputs = (dy, saved, weight, None if least_gain is None else bias, means, rstds)
+    inputs = (dy, saved, weight, bias, means, rstds)
     constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align}
     sums = None
     if bands > 1:
@@ -263,11 +260,6 @@ def backward(
         HOLD_GAIN=schedule.block * schedule.pieces <= HOLD_UP_TO,
         num_warps=schedule.warps,
     )
-    if planes:
-        block = 8 if width <= 256 else 16 if width <= 2048 else 32 if width <= 16384 else 256
-        grid = (cdiv(width, block), planes)
-        _row_norm_add_shares(device, grid, shares, dweight, dbias, programs, width, ROWS=4096 // block, BLOCK=block)
+    if shares is not None:
+        column_sums(shares, dweight, dbias)
     return dx, dweight, dbias
-
-
-HOLD_UP_TO = 8192

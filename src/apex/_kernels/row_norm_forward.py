@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, next_power_of_2
+from apex._kernels.replay import replayed
 
 
 class Tiling(NamedTuple):
@@ -39,6 +40,15 @@ def load_gain(
         if ONE_PLUS:
             gain += 1.0
     return gain
+
+
+@triton.jit
+def lanes_of(ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
+    """Column numbers. Given one short row of gains, Triton would move the whole tile between threads to suit it."""
+    lanes = tl.arange(0, BLOCK)[None, :]
+    if ALIGN > 1 and BLOCK < 1024:
+        lanes += tl.zeros((ROWS, 1), tl.int32)
+    return lanes
 
 
 @triton.jit
@@ -79,7 +89,7 @@ def _row_norm_forward(
     width = width // ALIGN * ALIGN  # tells the compiler how wide an access may be
     first = tl.program_id(0).to(tl.int64) * ROWS
     row = tl.arange(0, ROWS)[:, None]
-    lanes = tl.arange(0, BLOCK)[None, :]
+    lanes = lanes_of(ROWS, BLOCK, ALIGN)
     present = row < rows - first
     x += first * width + row * width
     y += first * width + row * width
@@ -173,17 +183,19 @@ def most_warps() -> int:
 def forward_tiling(width: int, align: int) -> Tiling:
     """With 0 pieces, the row is too wide for registers."""
     if width > 32768:
-        return Tiling(1, 8192, 0, 16)
+        return Tiling(1, 16384, 0, most_warps())
     block, pieces = split_row(width, 256)
     rows = max(1, 2048 // next_power_of_2(width))
-    return Tiling(rows, block, pieces, max(1, min(rows * block // 256, max(4, next_power_of_2(width) // 1024), 16)))
+    warps = min(rows * block // 256, max(4, next_power_of_2(width) // 1024), most_warps())
+    return Tiling(min(rows, 256), block, pieces, max(1, warps))
 
 
+@replayed
 def forward(
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
-    width: int,
+    shape: tuple[int, ...],
     eps: float,
     centred: bool,
     one_plus: bool,
@@ -191,10 +203,11 @@ def forward(
     dtype: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """Returns y in `dtype`, and each row's mean (if `centred`) and reciprocal standard deviation."""
+    width = math.prod(shape)
     device, rows, align = x.device, x.numel() // width, math.gcd(width, 8)
     y = torch.empty(x.shape, dtype=dtype, device=device)
     rstds = torch.empty(rows, dtype=torch.float32, device=device)
-    means = torch.empty_like(rstds) if centred else None
+    means = torch.empty(rows, dtype=torch.float32, device=device) if centred else None
     tensors, tiling = (x, weight, bias, y, means, rstds), forward_tiling(width, align)
     constants = {
         "ROUND": round_to and DTYPES[round_to],

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launcher import Launcher, cdiv
+from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_tiles import (
     LOWEST,
     Tiling,
@@ -190,6 +191,7 @@ def softmax_tiling(width: int, pitch: int, element_bytes: int, backward: bool) -
     return tile_rows(width, pitch, element_bytes, 16384 if width < 16384 + 16 // element_bytes else 8192)
 
 
+@replayed
 def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bool) -> torch.Tensor:
     """A mask is uint8, has the four dimensions of `x`, and is contiguous along the last."""
     width = pitch = x.shape[-1]
@@ -204,6 +206,7 @@ def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bo
     return y
 
 
+@replayed
 def backward(dy: torch.Tensor, y: torch.Tensor, scale: float, causal: bool) -> torch.Tensor:
     width = y.shape[-1]
     dx = torch.empty_like(y, memory_format=torch.contiguous_format)

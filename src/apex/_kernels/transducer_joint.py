@@ -99,9 +99,9 @@ def _joint_backward(
 
 
 def joint_settings(width: int, element_bytes: int, backward: bool) -> dict[str, int]:
-    """A warp covers one block of a row."""
+    """Backward sums down a column, so its blocks are narrow: that gives it more programs."""
     align = math.gcd(width, 16 // element_bytes)
-    block = min(next_power_of_2(width), max(32 * align, 128))
+    block = min(next_power_of_2(width), 64 if backward else max(32 * align, 128))
     tile = (4096 if backward else 2048) // element_bytes
     return {"ALIGN": align, "ROWS": min(tile // block, 128), "BLOCK": block, "num_warps": 4}
 

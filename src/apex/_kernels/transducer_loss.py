@@ -3,11 +3,14 @@
 Everything kept per cell is a float32 plane of shape (batch, frames, steps), also when the logits are packed.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_logits import (
     logits_tiling,
     normalise,
@@ -17,7 +20,7 @@ from apex._kernels.row_softmax_logits import (
     strides_for_reading,
 )
 from apex._kernels.row_softmax_tiles import constants, exp, rows_of
-from apex._kernels.transducer_cells import SIZES, Lengths, locate, utterance
+from apex._kernels.transducer_cells import SIZES, locate, utterance
 
 
 @triton.jit
@@ -173,13 +176,14 @@ def _transducer_gradient(
 
 
 def lattice_settings(steps: int) -> dict[str, int]:
-    """Up to 64 steps one warp holds a diagonal, and needs no barrier."""
     block = max(64, next_power_of_2(steps))
-    return {"BLOCK": block, "AHEAD": 8 if block <= 512 else 1, "num_warps": 1 if block == 64 else min(block // 32, 16)}
+    ahead = 16 if block <= 256 else 8 if block <= 512 else 1  # diagonals that are loaded before they are needed
+    return {"BLOCK": block, "AHEAD": ahead, "num_warps": min(block // 32, 16)}
 
 
+@replayed
 def forward(
-    x: torch.Tensor, labels: torch.Tensor, lengths: Lengths, frames: int, blank: int
+    x: torch.Tensor, labels: torch.Tensor, frames: int, blank: int, *lengths: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """For x as a matrix: the losses, and the planes of normalisers, α and β."""
     device, (rows, width), tiling = x.device, x.shape, logits_tiling(x, False)
@@ -193,16 +197,13 @@ def forward(
     return losses, lses, alphas, betas
 
 
+@replayed
 def backward(
-    dlosses: torch.Tensor,
-    x: torch.Tensor,
-    labels: torch.Tensor,
-    lengths: Lengths,
-    planes: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    blank: int,
-    dx: torch.Tensor,
-) -> None:
-    """Fills `dx`, which is contiguous."""
+    dlosses: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, blank: int, *others: Any
+) -> torch.Tensor:
+    """`others` are the three lengths, and the three planes from `forward`."""
+    lengths, planes = others[:3], others[3:]
+    x, dx = scores.flatten(0, -2), torch.empty_like(scores, memory_format=torch.contiguous_format)
     (rows, width), tiling = x.shape, logits_tiling(x, True)
     row_steps = tiling.steps(width)
     _transducer_gradient(
@@ -212,3 +213,4 @@ def backward(
         *(*lengths, rows, *planes[0].shape),
         **constants(tiling),
     )
+    return dx

@@ -28,6 +28,15 @@ def gradients_through(
     return tuple(None if tensor is None else next(found) for tensor in inputs)
 
 
+def fresh(output: Tensor) -> Tensor:
+    """What a `forward` that torch.compile may trace must return.
+
+    PyTorch 2.11 gives a zero gradient to an output that is also an intermediate value, as after a cast to the same
+    dtype. The compiler removes the copy.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
 class GatedFunction(torch.autograd.Function):
     """Base of the public Functions, whose `apply` goes through the gate like any other call of the operation.
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
 from apex._ops.gate import PLAIN_TYPES, use_kernel
 from apex._ops.precision import compute_dtype
 from apex._ops.torch_private import is_plain_eager
@@ -61,7 +61,7 @@ def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, smoothing: fl
     else:
         losses, tops, log_totals = _forward_torch(logits, labels, smoothing, padding)
     ctx.save_for_backward(logits, labels, tops, log_totals)
-    return losses
+    return fresh(losses)
 
 
 def backward_from_context(ctx: Any, dlosses: Tensor) -> Tensor | None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
 from apex._ops.gate import use_kernel
 from apex._ops.precision import compute_dtype
 
@@ -59,7 +59,7 @@ def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, divisor: Tens
     ctx.options = options
     ctx.save_for_backward(logits, labels, divisor)
     if not _takes_kernel(logits, labels, divisor):
-        return focal_loss_torch(logits, labels, divisor, options)
+        return fresh(focal_loss_torch(logits, labels, divisor, options))
     from apex._kernels.focal_loss import forward
 
     total = forward(logits.contiguous(), labels.long().contiguous(), options)

@@ -1,6 +1,7 @@
 """The one place that chooses between a Triton kernel and its PyTorch twin."""
 
 import functools
+import importlib
 import os
 import subprocess
 import warnings
@@ -18,6 +19,7 @@ PLAIN_TYPES = (Tensor, Parameter)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_working: set[torch.device] = set()  # the GPUs that have passed the probe
 _warned: set[str] = set()
 
 
@@ -28,7 +30,8 @@ def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bo
     """
     if not is_plain_eager():
         return False
-    if small and backend() != "triton":
+    forced = backend()
+    if small and forced != "triton":
         return False
     device = first.device
     for tensor in (first, *others):
@@ -39,7 +42,7 @@ def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bo
             or tensor.is_nested
         ):
             return False
-    return kernels_run_on(device)
+    return (device in _working and forced != "torch") or kernels_run_on(device)
 
 
 def uses_kernels(device: torch.device | str) -> bool:
@@ -52,6 +55,8 @@ def kernels_run_on(device: torch.device) -> bool:
     forced = backend()
     if forced == "torch":
         return False
+    if device in _working:
+        return True
     if device.type != "cuda":
         if forced != "triton" or device.type != "cpu":
             return False
@@ -59,6 +64,8 @@ def kernels_run_on(device: torch.device) -> bool:
             return False  # the CPU side of a GPU run
     problem = kernel_problem(device)
     if problem is None:
+        if device.type == "cuda":
+            _working.add(device)
         return True
     if forced == "triton":
         raise RuntimeError(f"APEX_BACKEND=triton, but apex's kernels cannot run on {device}: {problem}")
@@ -71,6 +78,12 @@ def kernels_run_on(device: torch.device) -> bool:
             stacklevel=2,
         )
     return False
+
+
+@functools.cache
+def kernels(name: str) -> Any:
+    """A module of `apex._kernels`, imported at first use. An import statement would cost a microsecond every time."""
+    return importlib.import_module(f"apex._kernels.{name}")
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast casts to on the device of `tensor`, or None if it is off there."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the second is five times slower
     if (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import use_backward_kernel
+from apex._ops.autograd import fresh, use_backward_kernel
 from apex._ops.gate import PLAIN_TYPES, use_kernel
 from apex._ops.precision import compute_dtype
 from apex._ops.torch_private import is_plain_eager
@@ -57,7 +57,7 @@ def forward_into_context(ctx: Any, x: Tensor, mask: Tensor | None, scale: Scale,
     y = scaled_softmax_forward(x, mask, scale, causal)
     ctx.scale, ctx.causal = scale, causal
     ctx.save_for_backward(y)
-    return y
+    return fresh(y)
 
 
 def backward_from_context(ctx: Any, dy: Tensor) -> Tensor:

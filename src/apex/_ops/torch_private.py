@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def is_plain_eager() -> bool:
     """False while anything traces or transforms operators, since a kernel launch would be invisible to it."""
     return not (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_dispatch_mode(_PROXY) is not None
-        or torch._C._get_dispatch_mode(_FAKE) is not None
+        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
     )
 
 

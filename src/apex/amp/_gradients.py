@@ -20,7 +20,7 @@ def is_ordinary(grad: Tensor) -> bool:
 def unscale(
     params: Sequence[Tensor], owners: Sequence[Tensor], earlier: Sequence[Any], inverse: Scalar, flag: Tensor | None
 ) -> None:
-    """owner.grad ← earlier + p.grad·inverse, where the owner is p or its master. Sets `flag` if p.grad is not finite."""
+    """owner.grad ← earlier + p.grad·inverse, for p itself or its master. Sets `flag` if p.grad is not finite."""
     in_place: list[Tensor] = []
     copied: list[tuple[Tensor, Tensor]] = []
     added: list[tuple[Tensor, Tensor, Tensor]] = []

@@ -1,4 +1,4 @@
-"""Gives a model its casts of inputs and outputs. It stays an ordinary module: it can be copied, saved and replicated."""
+"""Gives a model its casts of inputs and outputs. It can still be copied, saved and replicated."""
 
 import dataclasses
 import functools

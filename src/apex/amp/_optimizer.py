@@ -1,4 +1,4 @@
-"""Puts an optimizer under amp. It stays the same object of the same class, with some methods wrapped on the instance."""
+"""Puts an optimizer under amp. It keeps its identity and class; some methods are wrapped on the instance."""
 
 import functools
 import types

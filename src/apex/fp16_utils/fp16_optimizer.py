@@ -52,6 +52,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self._groups = MasteredGroups(init_optimizer, use_masters=True)
         self._groups.adopt()
         self._overflow: Tensor | None = None
+        self._is_overflow_known = False  # if so, the host has waited for it already, and need not hold a message back
         # The scale that the 16-bit gradients carry, with the scaler's revision then; None once they are cleared.
         self._carried: tuple[Scalar, int] | None = None
         self._is_unscaled = False  # whether the gradients of float32 parameters have been divided by it
@@ -73,6 +74,7 @@ class FP16_Optimizer(OptimizerWrapper):
     def overflow(self) -> bool:
         """Whether the last `update_master_grads` found a gradient that is not finite."""
         _reports.deliver()
+        self._is_overflow_known = True
         return bool(self._overflow)
 
     @overflow.setter
@@ -111,6 +113,7 @@ class FP16_Optimizer(OptimizerWrapper):
         scaler.clear_overflow_state()
         _gradients.unscale(params, owners, [None] * len(params), 1 / self._carried[0], scaler._overflow_buf)
         self._is_unscaled, self._has_stepped, self._overflow = True, False, scaler.advance()
+        self._is_overflow_known = False
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
         """Clip the unscaled gradients and return their norm, or return -1 after an overflow."""
@@ -161,7 +164,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self._groups.adopt()
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the model. It holds the scaler as an object, which `torch.load` accepts after `import apex`."""
+        """All but the model. It holds the scaler as an object, which `torch.load` accepts after `import apex`."""
         self._groups.masters.follow_model()
         return {
             "loss_scaler": self.loss_scaler,
@@ -201,6 +204,8 @@ class FP16_Optimizer(OptimizerWrapper):
         if self._overflow is not None:
             scale = scaler.current(scaler._overflow_buf.device)
             _reports.report_when_known([self._overflow, torch.as_tensor(scale)], report)
+            if self._is_overflow_known:
+                _reports.deliver()
 
 
 def _as_amp_scaler(saved: Any) -> LossScaler:

@@ -216,7 +216,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if group["bias_correction"] and is_capturing(self._device_of(group)):
             raise RuntimeError(
                 f"{type(self).__name__} counts its steps on the host, where a CUDA graph cannot. "
-                "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb, or take one step under amp before capturing."
+                "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb, or first take one step under amp."
             )
         return count + 1 if skip is None else (skip == 0).int() + count
 

@@ -42,7 +42,9 @@ class Rows:
 
     def find_state(self, state: Any, names: Sequence[str | None], new: Callable[[Tensor], Tensor]) -> None:
         """Look up each parameter's state. What is missing is made by `new`, and stored only by `store_state`."""
-        self.states = list(map(state.get, self.params))
+        # A tensor hashes in Python, which is slow. The state is usually in the order of the parameters anyway.
+        is_in_order = len(state) == len(self.params) and all(map(operator.is_, state, self.params))
+        self.states = list(state.values() if is_in_order else map(state.get, self.params))
         try:
             self.moments = [name and list(map(operator.itemgetter(name), self.states)) for name in names]
         except (KeyError, TypeError):

@@ -14,12 +14,13 @@ _ROUNDING = 1e-12  # a schedule that decays to 0 can end this far below it
 def check_options(group: Group) -> None:
     for name in ("lr", "eps", "weight_decay", "momentum"):
         value = group.get(name, 0)
-        if value is required or (isinstance(value, Tensor) and not value.is_cpu):
+        if type(value) not in (float, int) and (value is required or not getattr(value, "is_cpu", True)):
             continue
         if not value >= -_ROUNDING:
             raise ValueError(f"{name} is {value}, but it must not be negative.")
-    if "betas" in group and (len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"])):
-        raise ValueError(f"betas is {group['betas']}, but it must be two numbers from 0 up to, but not including, 1.")
+    betas = group.get("betas", (0, 0))
+    if not (len(betas) == 2 and 0 <= betas[0] < 1 and 0 <= betas[1] < 1):
+        raise ValueError(f"betas is {betas}, but it must be two numbers from 0 up to, but not including, 1.")
     for name in ("amsgrad", "maximize"):
         if group.get(name):
             raise RuntimeError(f"{name}=True is not supported by apex's fused optimizers. Use torch.optim for it.")

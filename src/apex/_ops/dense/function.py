@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
+from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
 from apex._ops.dense.passes import stack_backward, stack_forward, stack_inference
 from apex._ops.dense.stack import Activation, Stack, stack_of
 from apex._ops.dense.twin import dense_stack_torch
@@ -51,7 +51,8 @@ def forward_into_context(ctx: Any, x: Tensor, stack: Stack) -> Tensor:
     y, hidden, kept = stack_forward(follow_autocast(as_rows(x)), cast, _is_fused(x, stack))
     ctx.activations, ctx.product_dtype = stack.activations, y.dtype
     ctx.save_for_backward(*arguments, *hidden, *kept)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]).detach()  # a view could not be changed in place
+    # Detached, because a view could not be changed in place.
+    return fresh(y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]).detach())
 
 
 def backward_from_context(ctx: Any, dy: Tensor) -> list[Tensor | None]:

@@ -1,5 +1,6 @@
 """The stack's two passes over 2-D tensors of one dtype, without autograd. The products are cuBLAS's."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from apex._ops.dense.stack import Activation, Stack
 from apex._ops.dense.twin import ActivationBackwardTorch, activate
+from apex._ops.gate import kernels
 from apex._ops.precision import HALF_DTYPES, autocast_off
 from apex._ops.private_operators import linear_with_epilogue
 
@@ -48,29 +50,40 @@ def stack_backward(
     fused: bool,
 ) -> list[Tensor | None]:
     """The gradients of x, of all weights and of all biases. `wanted` has a flag for each, in that order."""
-    layers = len(weights)
+    with autocast_off(dy):
+        function = _replayed_backward() if fused else _backward
+        return list(function(fused, tuple(activations), tuple(wanted), dy, *inputs, *kept, *weights))
+
+
+@functools.cache
+def _replayed_backward() -> Any:
+    return kernels("replay").replayed(_backward)
+
+
+def _backward(
+    fused: bool, activations: tuple[Activation, ...], wanted: tuple[bool, ...], dy: Tensor, *saved: Any
+) -> tuple[Tensor | None, ...]:
+    layers = len(activations)
+    inputs, kept, weights = saved[:layers], saved[layers:-layers], saved[-layers:]
     steps: Any
     if fused:
-        from apex._kernels.activation_backward import ActivationBackward
-
-        steps = ActivationBackward(dy, tuple([weight.shape[0] for weight in weights]))
+        steps = kernels("activation_backward").ActivationBackward(dy, tuple([weight.shape[0] for weight in weights]))
     else:
         steps = ActivationBackwardTorch(layers)
     wants_weight, wants_bias = wanted[1 : 1 + layers], wanted[1 + layers :]
     gradients: list[Tensor | None] = [None] * (1 + layers)
-    with autocast_off(dy):
-        for layer in range(layers - 1, -1, -1):
-            activation = activations[layer]
-            needed = inputs[layer + 1] if kept[layer] is None and activation != "none" else kept[layer]
-            dy = steps.through(layer, dy, needed, activation, wants_bias[layer])
-            if wants_weight[layer]:
-                gradients[1 + layer] = torch.mm(dy.t(), inputs[layer])
-            if not (wanted[0] or any(wants_weight[:layer]) or any(wants_bias[:layer])):
-                break
-            dy = torch.mm(dy, weights[layer])
-        if wanted[0]:
-            gradients[0] = dy
-        return gradients + [found if wants else None for found, wants in zip(steps.bias_gradients(), wants_bias)]
+    for layer in range(layers - 1, -1, -1):
+        activation = activations[layer]
+        needed = inputs[layer + 1] if kept[layer] is None and activation != "none" else kept[layer]
+        dy = steps.through(layer, dy, needed, activation, wants_bias[layer])
+        if wants_weight[layer]:
+            gradients[1 + layer] = torch.mm(dy.t(), inputs[layer])
+        if not (wanted[0] or any(wants_weight[:layer]) or any(wants_bias[:layer])):
+            break
+        dy = torch.mm(dy, weights[layer])
+    if wanted[0]:
+        gradients[0] = dy
+    return *gradients, *[found if wants else None for found, wants in zip(steps.bias_gradients(), wants_bias)]
 
 
 def has_epilogue(x: Tensor, activation: Activation) -> bool:

@@ -1,14 +1,12 @@
 """Group norm and instance norm: their checks, choice of path and autograd."""
 
-import functools
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex._ops.autograd import gradients_through, use_backward_kernel
-from apex._ops.gate import use_kernel
+from apex._ops.gate import kernels, use_kernel
 from apex._ops.group_norm.twin import group_norm_torch, in_layout, instance_norm_torch, is_channels_last
 from apex._ops.torch_private import is_plain_eager
 
@@ -77,7 +75,7 @@ def _takes_kernel(x: Tensor, *others: Tensor | None) -> bool:
     return use_kernel(x, *others, small=size < SMALL and x.dtype is torch.float32 and x.is_contiguous())
 
 
-def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, *options: Any) -> Tensor:
     """Copies are made out here, where autograd sees them, so that the Function saves what the kernels read."""
     channels_last = not x.is_contiguous() and (
         x.is_contiguous(memory_format=torch.channels_last) or is_channels_last(x)
@@ -86,7 +84,7 @@ def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options:
         x if channels_last else x.contiguous(),
         None if weight is None else weight.contiguous(),
         None if bias is None else bias.contiguous(),
-        (channels_last, *options),
+        (groups, channels_last, *options),
     )
 
 
@@ -95,11 +93,8 @@ class _GroupNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
-        channels_last, groups, eps, silu, found = options
-        kernels = _kernels()[0]
-        plan = kernels.plan_for(x.shape, groups, channels_last, x.device)
-        y, moments = kernels.forward(x, weight, bias, eps, silu, plan)
-        ctx.options = channels_last, eps, silu, plan
+        *ctx.options, found = options
+        y, moments = kernels("group_norm_forward").forward(x, weight, bias, *ctx.options)
         ctx.save_for_backward(x, weight, bias, moments)
         if found is not None:
             found.append(moments)
@@ -108,21 +103,15 @@ class _GroupNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias, moments = ctx.saved_tensors
-        channels_last, eps, silu, plan = ctx.options
+        groups, channels_last, eps, silu = ctx.options
         if not use_backward_kernel(dy, x, weight, bias):
             found = gradients_through(
-                lambda x, w, b: group_norm_torch(x, plan.groups, w, b, eps, silu), (x, weight, bias), dy
+                lambda x, w, b: group_norm_torch(x, groups, w, b, eps, silu), (x, weight, bias), dy
             )
             return *found, None
         if not channels_last:
             dy, x = dy.contiguous(), x.contiguous()
         elif dy.stride() != x.stride() or x.stride(1) != 1:  # a hook that offloads x may hand it back contiguous
             dy, x = in_layout(dy, True), in_layout(x, True)
-        return *_kernels()[1].backward(dy, x, weight, bias, moments, eps, silu, plan, ctx.needs_input_grad), None
-
-
-@functools.cache
-def _kernels() -> tuple[ModuleType, ModuleType]:
-    from apex._kernels import group_norm_backward, group_norm_forward
-
-    return group_norm_forward, group_norm_backward
+        backward = kernels("group_norm_backward").backward
+        return *backward(dy, x, weight, bias, moments, *ctx.options, ctx.needs_input_grad), None

@@ -10,12 +10,14 @@ from torch import Tensor
 from apex._ops import gate
 from apex._ops.multi_tensor import foreach
 from apex._ops.multi_tensor.layout import Bucket, Layout, LayoutCache
+from apex._ops.multi_tensor.on_kernels import KernelRunner
 from apex._ops.multi_tensor.on_pytorch import TwinRunner
 from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar
 from apex._ops.multi_tensor.upload import upload
 from apex._ops.torch_private import is_plain_eager
 
 LAYOUTS = LayoutCache()
+_PLAIN = {float, int, bool, type(None)}  # quicker to rule out than a tensor is to recognise
 
 
 class TensorLists:
@@ -32,10 +34,11 @@ class TensorLists:
         lists = [column for column in columns if column is not None]
         self.count = len(lists[0])
         lengths = tuple([None if column is None else len(column) for column in columns])
-        if any(len(column) != self.count for column in lists):
+        if lengths.count(self.count) != len(lists):
             raise RuntimeError(f"the tensor lists must be equally long, but their lengths are {list(map(len, lists))}.")
-        self._layout = self._find_layout(lengths, lists) if self.count else Layout(columns)
-        self._runners = [] if self._layout.restrided else list(map(self._runner_for, self._layout.buckets))
+        self._layout, addresses = self._find_layout(lengths, lists) if self.count else (Layout(columns), None)
+        buckets = () if self._layout.restrided else self._layout.buckets
+        self._runners = [self._runner_for(bucket, addresses) for bucket in buckets]
 
     def dtypes(self, column: int) -> set[torch.dtype | None]:
         return {bucket.dtypes[column] for bucket in self._layout.buckets}
@@ -65,9 +68,9 @@ class TensorLists:
         for bucket, runner in zip(buckets, self._runners):
             device = bucket.device
             local_flag = flag if flag is None or flag.device == device else flag.new_zeros(1, device=device)
-            local_skip = skip if skip is None else skip.to(device)
-            values = tuple([s if type(s) is float else _as_scalar(s, device) for s in scalars])
-            vectors = [vector.to(device).contiguous().view(-1) for vector in per_tensor]
+            local_skip = skip if skip is None or skip.device == device else skip.to(device)
+            values = tuple([float(s) if type(s) in _PLAIN else _as_scalar(s, device) for s in scalars])
+            vectors = [_as_vector(vector, device) for vector in per_tensor]
             found.append(runner.run(rule, values, vectors, local_skip, local_flag, wanted))
             if flag is not None and local_flag is not None and local_flag is not flag:
                 flag.masked_fill_(local_flag.reshape(()).to(flag.device) != 0, 1)
@@ -78,28 +81,29 @@ class TensorLists:
             return found[0]
         return self._merge(rule, found, flag) if each or total else Measures(None, None)
 
-    def _find_layout(self, lengths: tuple[Any, ...], lists: Columns) -> Layout:
+    def _find_layout(self, lengths: tuple[Any, ...], lists: Columns) -> tuple[Layout, list[list[int]] | None]:
         first = lists[0][0]
         key = (lengths, getattr(first, "shape", None), getattr(first, "dtype", None))
-        layout = LAYOUTS.find(key, lists)
-        if layout is None:
-            if not self._is_sharded and (local := _local_shards(self.columns)) is not None:
-                self.columns, self._is_sharded = local, True
-                return self._find_layout(lengths, [column for column in local if column is not None])
-            layout = Layout(self.columns)
-            LAYOUTS.add(key, lists, layout)
-        return layout
+        if found := LAYOUTS.find(key, lists):
+            return found
+        if not self._is_sharded and (local := _local_shards(self.columns)) is not None:
+            self.columns, self._is_sharded = local, True
+            return self._find_layout(lengths, [column for column in local if column is not None])
+        layout = Layout(self.columns)
+        LAYOUTS.add(key, lists, layout)
+        return layout, None
 
-    def _runner_for(self, bucket: Bucket) -> Any:
-        if bucket.suits_kernels and is_plain_eager() and gate.kernels_run_on(bucket.device):
-            from apex._ops.multi_tensor.on_kernels import KernelRunner
-
-            return KernelRunner(bucket, [column for column in self.columns if column is not None])
-        return TwinRunner(bucket, self.columns, self._layout.reshaped, bool(self._visible))
+    def _runner_for(self, bucket: Bucket, addresses: list[list[int]] | None) -> Any:
+        if not (bucket.suits_kernels and is_plain_eager() and gate.kernels_run_on(bucket.device)):
+            return TwinRunner(bucket, self.columns, self._layout.reshaped, bool(self._visible))
+        if addresses is None:
+            lists = [bucket.select(column) for column in self.columns if column is not None]
+            return KernelRunner(bucket, [list(map(Tensor.data_ptr, tensors)) for tensors in lists])
+        return KernelRunner(bucket, list(map(bucket.select, addresses)))
 
     def _check(self, rule: Rule, per_tensor: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         for scalar in scalars:
-            if type(scalar) is not float and isinstance(scalar, Tensor) and scalar.numel() != 1:
+            if type(scalar) not in _PLAIN and isinstance(scalar, Tensor) and scalar.numel() != 1:
                 raise RuntimeError(f"a flag or scalar argument must have one element, not shape {tuple(scalar.shape)}.")
         for vector in per_tensor:
             if vector.numel() != self.count:
@@ -142,7 +146,14 @@ class TensorLists:
 
 
 def _as_scalar(value: Any, device: torch.device) -> Scalar:
-    return value.to(device) if isinstance(value, Tensor) and not value.is_cpu else float(value)
+    if not isinstance(value, Tensor) or value.is_cpu:
+        return float(value)
+    return value if value.device == device else value.to(device)
+
+
+def _as_vector(vector: Tensor, device: torch.device) -> Tensor:
+    is_ready = vector.device == device and vector.stride() == (1,)
+    return vector if is_ready else vector.to(device).contiguous().view(-1)
 
 
 def _local_shards(columns: Columns) -> Columns | None:

@@ -43,7 +43,7 @@ class Layout:
         present = [i for i, column in enumerate(columns) if column is not None]
         self.restrided: dict[tuple[int, int], tuple[int, ...]] = {}  # (list, position): strides of the copy it needs
         self.overlapping: set[int] = set()  # lists that cannot be written
-        self.reshaped: set[int] = set()  # positions whose tensors pair up in memory order
+        self.reshaped: set[int] = set()  # positions whose tensors pair up as flat vectors; empty ones too
         buckets: dict[Any, Bucket] = {}
         verdicts: dict[Any, Any] = {}
         for position, tensors in enumerate(zip(*[columns[i] for i in present])):
@@ -61,7 +61,7 @@ class Layout:
                 self.restrided[present[slot], position] = strides
                 if any(stride == 0 and size > 1 for size, stride in zip(row[slot].shape, row[slot].strides)):
                     self.overlapping.add(present[slot])
-            if any(entry.shape != row[0].shape for entry in row):
+            if not bucket.sizes[-1] or any(entry.shape != row[0].shape for entry in row):
                 self.reshaped.add(position)
         self.buckets = list(buckets.values())
         self.has_storage = all(entry.has_storage for row in verdicts for entry in row)
@@ -129,13 +129,16 @@ class LayoutCache:
     def __len__(self) -> int:
         return len(self._by_age)
 
-    def find(self, key: Any, lists: Columns) -> Layout | None:
+    def find(self, key: Any, lists: Columns) -> tuple[Layout, list[list[int]]] | None:
+        """The layout and the addresses. Each list's are read right after its guard has brought it into the cache."""
         for guards, layout in reversed(self._by_key.get(key, ())):
+            addresses = []
             for guard, tensors in zip(guards, lists):
                 if not guard(*tensors):
                     break
+                addresses.append(list(map(Tensor.data_ptr, tensors)))
             else:
-                return layout
+                return layout, addresses
         return None
 
     def add(self, key: Any, lists: Columns, layout: Layout) -> None:

@@ -30,7 +30,8 @@ class TwinRunner:
         wanted: tuple[bool, bool],
     ) -> Measures:
         bucket = self._bucket
-        batches = self._batches()
+        copies = any(bucket.dtypes[i] not in (self._dtype, None) for i in rule.reads) or skip is not None
+        batches = self._batches() if copies or rule.has_temporaries else [bucket.positions]
         if bucket.device.type == "cpu":
             scalars = tuple(map(float, scalars))
             batches, skip = [] if skip is not None and skip.item() else batches, None

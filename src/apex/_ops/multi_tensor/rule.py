@@ -28,6 +28,7 @@ class Rule:
     scratch: tuple[int, ...] = ()
     measure: Literal["norm", "peak", "finite"] | None = None
     measured: int = 1
+    has_temporaries: bool = True  # in the twin; without any, it can take all tensors at once
 
 
 class Measures(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._ops.autograd import GatedFunction, gradients_through, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, use_kernel
+from apex._ops.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
+from apex._ops.gate import PLAIN_TYPES, backend, kernels, use_kernel
 from apex._ops.row_norm.settings import Output, Settings, settle
 from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_torch, row_norm_torch
 from apex._ops.torch_private import is_plain_eager
@@ -34,18 +34,34 @@ def row_norm(
     autocast: bool = False,
 ) -> Tensor:
     """The differentiable norm of `x`: contiguous, and not a view. `Settings` explains the options."""
-    if isinstance(x, Proxy):  # torch.fx records the call whole, as it does torch.nn's layers
-        arguments = (x, weight, bias, shape, eps, centred, output, memory_efficient, one_plus, autocast)
-        return x.tracer.create_proxy("call_function", row_norm, arguments, {})
+    if type(x) not in PLAIN_TYPES or not is_plain_eager() or x.is_nested:
+        options = (shape, eps, centred, output, memory_efficient, one_plus, autocast)
+        if isinstance(x, Proxy):  # torch.fx records the call whole, as it does torch.nn's layers
+            return x.tracer.create_proxy("call_function", row_norm, (x, weight, bias, *options), {})
+        return row_norm_torch(x, weight, bias, settle(x, weight, bias, *options))
+    size, dtype = x.numel(), x.dtype
+    if (  # a small problem that is just PyTorch's own: each microsecond on the way to it shows
+        size < SMALL
+        and x.is_cuda
+        and weight is not None
+        and weight.dtype is dtype
+        and (bias is None or bias.dtype is dtype)
+        and type(shape) is torch.Size
+        and not (memory_efficient or one_plus or torch.is_autocast_enabled("cuda") or backend() == "triton")
+    ):
+        if centred:
+            return torch.layer_norm(x, shape, weight, bias, eps)
+        return torch.rms_norm(x.contiguous(), shape, weight, eps)
     settings = settle(x, weight, bias, shape, eps, centred, output, memory_efficient, one_plus, autocast)
-    if is_plain_eager() and type(x) in PLAIN_TYPES and not x.is_nested and (size := x.numel()):
-        if settings.memory_efficient and torch.is_grad_enabled():
-            return _RowNorm.apply(x, weight, bias, settings)[0]
-        if use_kernel(x, weight, bias, small=size < SMALL):
-            if torch.is_grad_enabled():
-                return _RowNorm.apply(x, weight, bias, settings)
-            return _forward_kernel(x, weight, bias, settings)[0]
-    return row_norm_torch(x, weight, bias, settings)
+    keeps_output = memory_efficient and torch.is_grad_enabled()
+    on_kernel = size > 0 and use_kernel(x, weight, bias, small=size < SMALL and not keeps_output)
+    if keeps_output and size:
+        return _RowNorm.apply(x, weight, bias, settings, on_kernel)[0]
+    if not on_kernel:
+        return row_norm_torch(x, weight, bias, settings)
+    if torch.is_grad_enabled():
+        return _RowNorm.apply(x, weight, bias, settings, True)
+    return _forward_kernel(x, weight, bias, settings)[0]
 
 
 def row_norm_forward(
@@ -98,14 +114,15 @@ def norm_in_function(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | 
     """The body of a Function's `forward`, with the arguments of `row_norm`. Without a `ctx`, it is `row_norm`."""
     if ctx is None:
         return row_norm(x, weight, bias, *options)
-    return _forward_and_save(ctx, x, weight, bias, settle(x, weight, bias, *options))[0]
+    settings = settle(x, weight, bias, *options)
+    return fresh(_forward_and_save(ctx, x, weight, bias, settings, x.numel() > 0 and use_kernel(x, weight, bias))[0])
 
 
 def backward_from_context(ctx: Any, dy: Tensor, drstd: Tensor | None = None, parameters: bool = True) -> Gradients:
     """The body of its `backward`. `parameters` says whether their gradients are wanted."""
     saved, weight, bias, mean, rstd = ctx.saved_tensors
     settings = ctx.settings
-    if drstd is None and saved.numel() and use_backward_kernel(dy, saved, weight, bias, rstd):
+    if ctx.on_kernel and drstd is None and use_backward_kernel(dy):
         return _backward_kernel(dy, saved, weight, bias, mean, rstd, settings, parameters)
     if torch.is_grad_enabled() and not settings.memory_efficient:
         found: Any = gradients_through(lambda x, w, b: row_norm_torch(x, w, b, settings), (saved, weight, bias), dy)
@@ -117,8 +134,10 @@ class _RowNorm(torch.autograd.Function):
     """When memory efficient it also returns rstd: with x gone, a second derivative must flow back through that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Any:
-        y, rstd = _forward_and_save(ctx, x, weight, bias, settings)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, on_kernel: bool
+    ) -> Any:
+        y, rstd = _forward_and_save(ctx, x, weight, bias, settings, on_kernel)
         if not settings.memory_efficient:
             return y
         ctx.set_materialize_grads(False)
@@ -128,14 +147,14 @@ class _RowNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, drstd: Tensor | None = None) -> Any:
         if dy is None:
             dy = torch.zeros_like(ctx.saved_tensors[0])
-        return *backward_from_context(ctx, dy, drstd, ctx.needs_input_grad[1] or ctx.needs_input_grad[2]), None
+        return *backward_from_context(ctx, dy, drstd, True in ctx.needs_input_grad[1:]), None, None
 
 
 def _forward_and_save(
-    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
+    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, on_kernel: bool
 ) -> tuple[Tensor, Tensor]:
-    y, mean, rstd = row_norm_forward(x, weight, bias, settings)
-    ctx.settings = settings
+    y, mean, rstd = (_forward_kernel if on_kernel else row_norm_forward_torch)(x, weight, bias, settings)
+    ctx.settings, ctx.on_kernel = settings, on_kernel
     if settings.memory_efficient:
         ctx.save_for_backward(y, weight, bias, None, rstd)
     else:
@@ -146,13 +165,11 @@ def _forward_and_save(
 def _forward_kernel(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    from apex._kernels.row_norm_forward import forward
-
-    return forward(
+    return kernels("row_norm_forward").forward(
         x.contiguous(),
-        _contiguous(weight),
-        _contiguous(bias),
-        math.prod(settings.shape),
+        None if weight is None else weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        settings.shape,
         settings.eps,
         settings.centred,
         settings.one_plus,
@@ -171,16 +188,14 @@ def _backward_kernel(
     settings: Settings,
     parameters: bool,
 ) -> Gradients:
-    from apex._kernels.row_norm_backward import backward
-
-    dx, dweight, dbias = backward(
+    return kernels("row_norm_backward").backward(
         dy.contiguous(),
         saved.contiguous(),
-        _contiguous(weight),
-        _contiguous(bias),
+        None if weight is None else weight.contiguous(),
+        None if bias is None else bias.contiguous(),
         mean,
         rstd,
-        math.prod(settings.shape),
+        settings.shape,
         settings.least_gain if settings.memory_efficient else None,
         settings.centred,
         settings.one_plus,
@@ -191,11 +206,3 @@ def _backward_kernel(
             bias.dtype if parameters and bias is not None else None,
         ),
     )
-    if len(settings.shape) > 1:
-        dweight = None if dweight is None else dweight.view(settings.shape)
-        dbias = None if dbias is None else dbias.view(settings.shape)
-    return dx, dweight, dbias
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

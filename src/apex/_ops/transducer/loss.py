@@ -39,7 +39,7 @@ def _forward(
     if x.numel() and labels.shape[0] > 0 and labels.shape[1] < MOST_STEPS and use_kernel(x, labels, *lengths):
         from apex._kernels.transducer_loss import forward
 
-        return forward(x.flatten(0, -2), labels, lengths, frames, blank)
+        return forward(x.flatten(0, -2), labels, frames, blank, *lengths)
     return loss_forward_torch(x, labels, lengths, frames, blank)
 
 
@@ -59,9 +59,7 @@ def _backward(
     if x.numel() and lses.numel() and use_backward_kernel(dlosses, x):
         from apex._kernels.transducer_loss import backward
 
-        dx = torch.empty_like(x, memory_format=torch.contiguous_format)
-        backward(dlosses, x.flatten(0, -2), labels, lengths, planes, blank, dx)
-        return dx
+        return backward(dlosses, x, labels, blank, *lengths, *planes)
     return loss_backward_torch(dlosses, x, labels, lengths, planes, blank)
 
 

@@ -80,6 +80,6 @@ def _adam_2019_torch(
     return [g, p, m, v, p], []
 
 
-_ADAM = Rule("adam", _adam_torch, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4))
+_ADAM = Rule("adam", _adam_torch, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4), has_temporaries=False)
 _ADAM_UNSCALING = dataclasses.replace(_ADAM, writes=(0, 1, 2, 3, 4))
-_ADAM_2019 = dataclasses.replace(_ADAM, kernel="adam_2019", twin=_adam_2019_torch)
+_ADAM_2019 = dataclasses.replace(_ADAM, kernel="adam_2019", twin=_adam_2019_torch, has_temporaries=True)

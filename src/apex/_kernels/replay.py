@@ -1,0 +1,140 @@
+"""Runs the host side of an operation once per signature, and from then on repeats only its allocations and launches.
+
+Working out tilings, grids and keys costs more host time than the launches themselves, and on all but the largest
+inputs more than the kernels do.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from apex._kernels.launcher import Bound, recording
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Step = Callable[[list[Any]], None]  # takes the table of tensors: the arguments, then each result in turn
+
+MOST_SIGNATURES = 512  # per function
+_all_scripts: list[dict[Any, Any]] = []
+
+
+def replayed(function: Function) -> Function:
+    """For a function whose course depends only on its arguments, and not on the values in its tensors.
+
+    Arguments are positional: tensors, or hashable values that hold none. It returns a tensor, or a tuple of tensors
+    and None. It may launch kernels, and call operators that return tensors.
+    """
+    scripts: dict[Any, tuple[list[Step], Any]] = {}
+    _all_scripts.append(scripts)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        key = tuple(
+            [
+                (a.shape, a.stride(), a.dtype, a.get_device(), a.data_ptr() % 16) if isinstance(a, Tensor) else a
+                for a in arguments
+            ]
+        )
+        if (script := scripts.get(key)) is None:
+            if len(scripts) >= MOST_SIGNATURES:
+                scripts.clear()
+            result, scripts[key] = _record(function, arguments)
+            return result
+        table, (steps, results) = [*arguments, None], script
+        for step in steps:
+            step(table)
+        return table[results] if type(results) is int else tuple([table[slot] for slot in results])
+
+    return cast(Function, call)
+
+
+def forget_scripts() -> None:
+    """For tests and tuning, after changing a launch setting."""
+    for scripts in _all_scripts:
+        scripts.clear()
+
+
+def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+    # New objects, so that a tensor given twice is still two arguments.
+    recorder = recording.recorder = _Recorder([a.detach() if isinstance(a, Tensor) else a for a in arguments])
+    try:
+        with recorder:
+            result = function(*recorder.table[:-1])
+    finally:
+        recording.recorder = None
+    results = list(map(recorder.slot_of, result)) if isinstance(result, tuple) else recorder.slot_of(result)
+    return result, (recorder.steps, results)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, arguments: list[Any]) -> None:
+        super().__init__()
+        self.table: list[Any] = [*arguments, None]
+        self.steps: list[Step] = []
+        self._is_launching = False
+
+    def slot_of(self, tensor: Tensor | None) -> int:
+        for slot in reversed(range(len(self.table))):
+            if self.table[slot] is tensor:
+                return slot
+        raise TypeError("a replayed function has used a tensor that is neither an argument nor an operator's result.")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        made = result if type(result) is tuple else (result,)
+        if made and isinstance(made[0], Tensor) and not self._is_launching:
+            self.steps.append(_operator_step(func, *self._split(args), kwargs or {}, made is result))
+            self.table += made
+        return result
+
+    def launch(self, kernel: Bound, device: torch.device, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+        recording.recorder, self._is_launching = None, True
+        compiled = kernel(device, grid, *arguments)
+        recording.recorder, self._is_launching = self, False
+        if compiled is None:
+            self.steps.append(_uncompiled_step(functools.partial(kernel, device, grid), *self._split(arguments)))
+        else:
+            self.steps.append(_launch_step(compiled, (*grid, 1, 1)[:3], *self._split(arguments)))
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
+        """The arguments without their tensors, and for each tensor its position there and its slot in the table."""
+        if any(isinstance(item, Tensor) for a in arguments if isinstance(a, (tuple, list)) for item in a):
+            raise TypeError("a replayed function cannot pass tensors inside a sequence.")
+        links = [(position, self.slot_of(a)) for position, a in enumerate(arguments) if isinstance(a, Tensor)]
+        return [None if isinstance(a, Tensor) else a for a in arguments], links
+
+
+def _filled(template: list[Any], links: list[tuple[int, int]], table: list[Any]) -> list[Any]:
+    arguments = template.copy()
+    for position, slot in links:
+        arguments[position] = table[slot]
+    return arguments
+
+
+def _operator_step(
+    operator: Any, template: list[Any], links: list[tuple[int, int]], keywords: Any, several: bool
+) -> Step:
+    if any(isinstance(value, Tensor) for value in keywords.values()):
+        raise TypeError("a replayed function cannot pass tensors by keyword.")
+    store = list.extend if several else list.append
+    if not links:
+        bound = functools.partial(operator, *template, **keywords)
+        return lambda table: store(table, bound())
+    return lambda table: store(table, operator(*_filled(template, links, table), **keywords))
+
+
+def _uncompiled_step(launch: Any, template: list[Any], links: list[tuple[int, int]]) -> Step:
+    return lambda table: launch(*_filled(template, links, table))
+
+
+def _launch_step(compiled: Any, grid: tuple[int, ...], template: list[Any], links: list[tuple[int, int]]) -> Step:
+    def step(table: list[Any]) -> None:
+        values = template.copy()
+        for position, slot in links:
+            values[position] = table[slot].data_ptr()
+        compiled(grid, values)
+
+    return step
