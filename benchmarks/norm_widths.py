@@ -9,6 +9,7 @@ Worker processes compile side by side, and then take turns on the GPU.
 import argparse
 import importlib.util
 import json
+import logging
 import multiprocessing
 import os
 import sys
@@ -21,6 +22,9 @@ import speed
 
 WIDTHS = "64,100,129,256,384,768,1001,1024,2560,4096,4097,5120,8192,12288,16384,20001,24576,32768,46336,65536"
 ELEMENTS = 2**26
+
+
+logging.disable(logging.WARNING)  # Liger lists every backend that it lacks
 
 
 def prepare(impl, kind, width):
@@ -41,7 +45,9 @@ def work(cases, impls, ready, turn, results):
         raise
     ready.wait()
     with turn:
-        results.update({key: (speed.measure(call)["gpu"], size) for key, (call, size) in calls.items()})
+        results.update(
+            {key: (speed.measure(call, rounds=5, calls=1)["gpu"], size) for key, (call, size) in calls.items()}
+        )
 
 
 def main():
@@ -53,6 +59,7 @@ def main():
     options = parser.parse_args()
     cases = [(kind, int(width)) for kind in ("layer", "rms") for width in options.widths.split(",")]
     impls, count = options.impls.split(","), min(len(cases), os.cpu_count(), 14)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already fill the processors
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
         shared = (context.Barrier(count), context.Lock(), manager.dict())

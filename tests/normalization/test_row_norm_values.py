@@ -12,6 +12,7 @@ from apex.contrib.openfold_triton import LayerNormSmallShapeOptImpl
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from apex.normalization.fused_layer_norm import fused_layer_norm_affine, manual_rms_norm
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
+from support.accesses import accesses_stay_inside
 
 both_norms = pytest.mark.parametrize("kind", [FusedLayerNorm, FusedRMSNorm])
 
@@ -56,7 +57,7 @@ def check(norm, x, grad=None, roundings=1):
 @both_norms
 @given(
     rows=st.integers(4, 70),  # in one short row, all of dx can cancel to nearly 0
-    width=st.sampled_from([3, 17, 64, 100, 130, 768, 1001]),
+    width=st.sampled_from([3, 17, 64, 73, 100, 130, 384, 640, 768, 1001]),
     dtypes=st.tuples(st.sampled_from(FLOATS), st.sampled_from(FLOATS)),
     layout=st.sampled_from(["plain", "offset", "gaps", "transposed"]),
     options=st.fixed_dictionaries({"elementwise_affine": st.booleans(), "use_1p": st.booleans()}),
@@ -74,14 +75,14 @@ def test_any_shape_layout_and_dtypes(kind, device, rows, width, dtypes, layout, 
 
 
 @both_norms
-@pytest.mark.parametrize("width", [5120, 12288, 16384, 20001, 46336, 64000])
+@pytest.mark.parametrize("width", [4097, 5120, 12288, 16384, 20001, 33001, 46336, 64000])
 def test_wide_rows(kind, width, device):
     check(make(kind, width, device), torch.randn(3, width, device=device) + 0.7)
 
 
 @both_norms
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
-@pytest.mark.parametrize("shape", [(37,), (3, 7), (33000,)])
+@pytest.mark.parametrize("shape", [(37,), (3, 7), (3, 43), (33001,)])
 def test_memory_efficient(kind, dtype, shape, device):
     norm = make(kind, shape, device, dtype, memory_efficient=True)
     # x̂ comes back from a rounded output, less a bias of up to 0.5, over a gain as small as 0.5.
@@ -103,6 +104,13 @@ def test_a_zero_weight_leaves_gradients_finite(memory_efficient, eps, device):
     x = torch.randn(5, 16, device=device, dtype=torch.float16, requires_grad=True)
     grads = torch.autograd.grad(norm(x).square().sum(), [x, *norm.parameters()])
     assert all(grad.isfinite().all() for grad in grads)
+
+
+@pytest.mark.parametrize("width", [73, 521, 2050, 4103, 13001])
+def test_odd_rows_touch_nothing_outside_their_tensors(width, kernel_device):
+    x = torch.randn(9, width, dtype=torch.float16)
+    with accesses_stay_inside(kernel_device):
+        check(make(FusedLayerNorm, width, kernel_device, torch.float16), x)
 
 
 def test_leading_dimensions(device):
@@ -271,7 +279,7 @@ def test_launch_counts(kernel_device, launches):
 
 
 @both_norms
-@pytest.mark.parametrize("width", [64, 768, 1001, 4096, 8192, 12288, 16384, 32768, 65536])
+@pytest.mark.parametrize("width", [64, 129, 768, 1001, 4096, 4097, 8192, 12288, 16384, 20001, 32768, 50257, 65536])
 def test_many_rows_on_the_gpu(kind, width, gpu):
     x = torch.randn(2**24 // width + 1, width, device=gpu, dtype=torch.bfloat16)
     check(make(kind, width, gpu, torch.bfloat16), x)
@@ -310,3 +318,15 @@ def test_over_two_billion_elements(width, gpu):
     assert_close(y[-8:], want)
     for got, wanted in zip((dx[-8:], dweight), torch.autograd.grad(want, exact[:2], grad[-8:].double())):
         assert_close(got, wanted)
+
+
+@both_norms
+def test_small_problems_go_straight_to_pytorch(kind, gpu, launches, monkeypatch):
+    monkeypatch.delenv("APEX_BACKEND")
+    norm = make(kind, 768, gpu)
+    check(norm, torch.randn(768, 512, device=gpu).t())
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        norm(torch.randn(2, 5, device=gpu))
+    assert launches == []
+    check(norm, torch.randn(8192, 768, device=gpu))
+    assert "_row_norm_backward" in launches

@@ -165,6 +165,17 @@ def test_zero_grad(attribute, argument):
     assert p.grad is None if (attribute if argument is None else argument) else p.grad.count_nonzero() == 0
 
 
+def test_hooks_and_the_profiler_see_each_step():
+    optimizer, seen = FusedAdam(make_params("cpu")), []
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        with register(lambda *_: seen.append("hook")):
+            train(optimizer, [0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(optimizer, [0])
+    assert seen == ["hook"] * 2
+    assert "Optimizer.step#FusedAdam.step" in [event.name for event in profile.events()]
+
+
 def test_a_step_between_forward_and_backward_is_caught(device):
     (p,) = make_params(device, shapes=[(3,)])
     loss = p.square().sum()

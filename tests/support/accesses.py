@@ -19,18 +19,18 @@ def accesses_stay_inside(device):
 
     spans, loaded = [], set()
     launch, load, store = (
-        Launcher.__call__,
+        Launcher.launch_through_triton,
         InterpreterBuilder.create_masked_load,
         InterpreterBuilder.create_masked_store,
     )
 
-    def note_spans(self, *arguments, **constants):
+    def note_spans(self, grid, arguments, constants):
         spans.clear()
         for tensor in arguments:
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
                 spans.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()))
-        launch(self, *arguments, **constants)
+        launch(self, grid, arguments, constants)
 
     def checked(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -46,7 +46,7 @@ def accesses_stay_inside(device):
         return store(self, pointers, values, mask, *others)
 
     with (
-        mock.patch.object(Launcher, "__call__", note_spans),
+        mock.patch.object(Launcher, "launch_through_triton", note_spans),
         mock.patch.multiple(InterpreterBuilder, create_masked_load=checked_load, create_masked_store=checked_store),
     ):
         yield loaded

@@ -14,7 +14,20 @@ import triton.language as tl
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, next_power_of_2, shared_memory
 from apex._kernels.replay import replayed
-from apex._kernels.row_norm_forward import lanes_of, load_gain, load_rounded, split_row
+from apex._kernels.row_norm_tiles import (
+    alignment,
+    cut,
+    edges,
+    interior_start,
+    load_gain,
+    load_rounded,
+    measure_row,
+    piece,
+    row_sum,
+    rows_of,
+    shifted,
+    split_row,
+)
 
 HOLD_UP_TO = 8192  # beyond this width the gain is read again for every row, to spare registers
 
@@ -31,39 +44,45 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def _load_statistics(means: tl.tensor, rstds: tl.tensor, row: tl.tensor, present: tl.tensor) -> tl.tuple:
+def _source(
+    dy: tl.tensor,
+    saved: tl.tensor,
+    bias: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    start: tl.tensor,
+) -> tl.tuple:
+    """Where some rows are, which of them exist, their statistics, and the bias if there is one to take off."""
     mean = 0.0 if means is None else tl.load(means + row, present, other=0.0)
-    return mean, tl.load(rstds + row, present, other=0.0)
+    source: tl.tuple = (dy + start, saved + start, present, mean, tl.load(rstds + row, present, other=0.0))
+    if bias is not None:
+        source += (bias,)
+    return source
 
 
 @triton.jit
-def _normalised(
-    saved: tl.tensor,
-    mask: tl.tensor,
-    mean: tl.tensor,
-    rstd: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
-    least_gain: tl.tensor,
-    ROUND: tl.constexpr,
-) -> tl.tensor:
-    """x̂, from the saved input or, given `least_gain`, from the saved output. Zero where masked."""
-    values = load_rounded(saved, mask, ROUND)
+def _load_terms(
+    source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor, ROUND: tl.constexpr
+) -> tl.tuple:
+    """dy and x̂, zero where masked. x̂ comes from the saved input or, given `least_gain`, from the saved output."""
+    dy, saved, present, mean, rstd = source[:5]
+    mask = present & part[2]
+    values = load_rounded(saved + part[0], mask, ROUND)
     if least_gain is None:
         values = (values - mean) * rstd
     else:
-        if bias is not None:
-            values -= load_rounded(bias + columns, columns < width, ROUND)
+        if len(source) > 5:
+            values -= load_rounded(source[5] + part[1], part[2], ROUND)
         values *= 1.0 / tl.where(gain < 0, tl.minimum(gain, -least_gain), tl.maximum(gain, least_gain))
         bound = 2 * tl.sqrt(width * 1.0)  # |x̂| <= sqrt(width): beyond it is only y's rounding over a tiny gain
         values = tl.where(values > bound, bound, tl.where(values < -bound, -bound, values))
-    return tl.where(mask, values, 0.0)
+    return load_rounded(dy + part[0], mask, None), tl.where(mask, values, 0.0)
 
 
 @Launcher
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _row_norm_sums(
     dy: tl.tensor,
     saved: tl.tensor,
@@ -77,29 +96,30 @@ def _row_norm_sums(
     ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
+    PERIOD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Σ g·x̂ and Σ g of one row, with g = dy·gain."""
-    width = width // ALIGN * ALIGN
-    row = tl.program_id(0).to(tl.int64)
-    mean, rstd = _load_statistics(means, rstds, row, True)
-    dy += row * width
-    saved += row * width
+    """Σ g·x̂ and Σ g of one row, with g = dy·gain. The rows go backwards, so the next kernel finds its first in L2."""
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    head, interior = measure_row((row % PERIOD).to(tl.int32), width, ALIGN, PERIOD)
+    source = _source(dy, saved, bias, means, rstds, row, True, interior_start(row, width, head, ALIGN))
     products = tl.zeros((BLOCK,), tl.float32)
     totals = tl.zeros((BLOCK,), tl.float32)
-    for i in range((width - 1) // BLOCK + 1):
-        columns = i * BLOCK + tl.arange(0, BLOCK)
-        mask = columns < width
-        gain = load_gain(weight, columns, width, ROUND, ONE_PLUS)
-        g = load_rounded(dy + columns, mask, None) * gain
-        products += g * _normalised(saved + columns, mask, mean, rstd, gain, bias, columns, width, least_gain, ROUND)
-        totals += g
-    tl.store(sums + 2 * row, tl.sum(products))
-    tl.store(sums + 2 * row + 1, tl.sum(totals))
+    for i in range((interior - 1) // BLOCK + 1):
+        part = piece(i * BLOCK + tl.arange(0, BLOCK), width, head, interior)
+        gain = load_gain(weight, part, ROUND, ONE_PLUS)
+        grad, normalised = _load_terms(source, part, gain, width, least_gain, ROUND)
+        products += grad * gain * normalised
+        totals += grad * gain
+    ends = edges(tl.arange(0, 16), width, head, interior, PERIOD > 1)
+    end_gain = load_gain(weight, ends, ROUND, ONE_PLUS)
+    end_grad, end_normalised = _load_terms(source, ends, end_gain, width, least_gain, ROUND)
+    tl.store(sums + 2 * row, tl.sum(products) + tl.sum(end_grad * end_gain * end_normalised))
+    tl.store(sums + 2 * row + 1, tl.sum(totals) + tl.sum(end_grad * end_gain))
 
 
 @Launcher
-@triton.jit(do_not_specialize=["rows", "programs"])
+@triton.jit(do_not_specialize=["rows", "programs", "bands", "width"])
 def _row_norm_backward(
     dy: tl.tensor,
     saved: tl.tensor,
@@ -112,6 +132,7 @@ def _row_norm_backward(
     shares: tl.tensor,
     rows: tl.tensor,
     programs: tl.tensor,
+    bands: tl.tensor,
     width: tl.tensor,
     least_gain: tl.tensor,
     CENTRED: tl.constexpr,
@@ -119,95 +140,94 @@ def _row_norm_backward(
     ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
+    PERIOD: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
     STAGES: tl.constexpr,
     HOLD_GAIN: tl.constexpr,
 ) -> None:
-    width = width // ALIGN * ALIGN
-    program = tl.program_id(0)
-    lanes, band = lanes_of(ROWS, BLOCK, ALIGN), 0
+    """`programs` is a multiple of PERIOD, so all the rows of one program are cut alike."""
+    program, first = tl.program_id(0), 0
     if sums is not None:
-        bands = (width - 1) // (PIECES * BLOCK) + 1
-        band = program % bands * (PIECES * BLOCK)
-        lanes += band
-        program //= bands
+        program, first = program // bands, program % bands * (PIECES * BLOCK)
+    head, interior = measure_row(program % PERIOD, width, ALIGN, PERIOD)
+    parts = cut(first, width, head, interior, ALIGN, PERIOD, ROWS, BLOCK, PIECES)
     gains: tl.tuple = ()
     dweight: tl.tuple = ()
-    dbias: tl.tuple = ()
-    for i in tl.static_range(PIECES):
-        gains += (load_gain(weight, i * BLOCK + lanes, width, ROUND, ONE_PLUS),)
-        dweight += (tl.zeros((ROWS, BLOCK), tl.float32),)
-        dbias += (tl.zeros((ROWS, BLOCK), tl.float32),)
+    for i in tl.static_range(len(parts)):
+        gains += (load_gain(weight, parts[i], ROUND, ONE_PLUS),)
+        dweight += (tl.zeros((ROWS, parts[i][0].shape[1]), tl.float32),)
+    dbias = dweight
 
     for tile in tl.range(program, (rows - 1) // ROWS + 1, programs, num_stages=STAGES):
-        row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        present = row < rows
-        mean, rstd = _load_statistics(means, rstds, row, present)
-        products = tl.zeros((ROWS, BLOCK), tl.float32)
-        totals = tl.zeros((ROWS, BLOCK), tl.float32)
-        held: tl.tuple = ()
+        row = rows_of(tile, ROWS, PERIOD)
+        present, start = row < rows, interior_start(row, width, head, ALIGN)
+        source = _source(dy, saved, bias, means, rstds, row, present, start)
+        g: tl.tuple = ()
+        normalised: tl.tuple = ()
+        products: tl.tuple = ()
         new_dweight: tl.tuple = ()
         new_dbias: tl.tuple = ()
-        for i in tl.static_range(PIECES):
-            columns = i * BLOCK + lanes
-            mask = present & (columns < width)
-            at = row * width + columns
-            gain = gains[i] if HOLD_GAIN else load_gain(weight, columns, width, ROUND, ONE_PLUS)
-            normalised = _normalised(saved + at, mask, mean, rstd, gain, bias, columns, width, least_gain, ROUND)
-            grad = load_rounded(dy + at, mask, None)
-            g = grad * gain
-            products += g * normalised
-            totals += g
-            held += (g, normalised)
-            new_dweight += (dweight[i] + grad * normalised,)
+        for i in tl.static_range(len(parts)):
+            gain = gains[i] if HOLD_GAIN else load_gain(weight, parts[i], ROUND, ONE_PLUS)
+            grad, values = _load_terms(source, parts[i], gain, width, least_gain, ROUND)
+            g += (grad * gain,)
+            normalised += (values,)
+            products += (g[i] * values,)
+            new_dweight += (dweight[i] + grad * values,)
             new_dbias += (dbias[i] + grad,)
         dweight, dbias = new_dweight, new_dbias
         if sums is None:
-            product = tl.sum(products, 1, keep_dims=True)
-            total = tl.sum(totals, 1, keep_dims=True) if CENTRED else 0.0
+            product = row_sum(products, PIECES)
+            total = row_sum(g, PIECES) if CENTRED else 0.0
         else:
             product = tl.load(sums + 2 * row, present, other=0.0)
             total = tl.load(sums + 2 * row + 1, present, other=0.0) if CENTRED else 0.0
-        for i in tl.static_range(PIECES):
-            columns = i * BLOCK + lanes
-            result = rstd * (held[2 * i] - total / width - held[2 * i + 1] * (product / width))
-            tl.store(dx + row * width + columns, result, present & (columns < width))
+        for i in tl.static_range(len(parts)):
+            result = source[4] * (g[i] - total / width - normalised[i] * (product / width))
+            tl.store(dx + start + parts[i][0], result, present & parts[i][2])
 
     if shares is not None:
-        for i in tl.static_range(PIECES):
-            columns = band + i * BLOCK + tl.arange(0, BLOCK)[None, :]
-            share = shares + program.to(tl.int64) * width + columns
-            tl.store(share, tl.sum(dweight[i], 0, keep_dims=True), columns < width)
+        columns = cut(first, width, head, interior, ALIGN, PERIOD, 1, BLOCK, PIECES)
+        shares += program.to(tl.int64) * (width // ALIGN * ALIGN if PERIOD == 1 else width) + head
+        biases = shares + programs.to(tl.int64) * (width // ALIGN * ALIGN if PERIOD == 1 else width)
+        for i in tl.static_range(len(parts)):
+            tl.store(shares + columns[i][0], tl.sum(dweight[i], 0, keep_dims=True), columns[i][2])
             if BIAS_SHARE:
-                share += tl.cast(programs, tl.int64) * width
-                tl.store(share, tl.sum(dbias[i], 0, keep_dims=True), columns < width)
+                tl.store(biases + columns[i][0], tl.sum(dbias[i], 0, keep_dims=True), columns[i][2])
 
 
-def backward_schedule(
-    width: int, align: int, sums_per_column: int, element_bytes: int, gain_bytes: int, room: int
-) -> Schedule:
-    """`element_bytes` are read per element and `gain_bytes` per column, through `room` bytes of shared memory."""
+def backward_schedule(interior: int, align: int, period: int, sums_per_column: int, element_bytes: int) -> Schedule:
+    """`element_bytes` are read per element."""
     # A multiprocessor's registers hold a row and two running sums per column up to 12288, or one sum up to 16384.
-    if width > (12288 if sums_per_column > 1 else 16384):
-        block, pieces, rows, warps = 1024, 1, 2, 4
-    elif width > 2048:
-        (block, pieces), rows = split_row(width, 1024), 1
-        warps = min(block // 256, 8 if width <= 6144 else 16)
+    if interior > (12288 if sums_per_column > 1 else 16384):
+        block, pieces, rows, warps = 2048, 1, 1, 4
+    elif interior >= 2048 or period > 1:
+        (block, pieces), rows = split_row(interior, 1024), 1
+        warps = min(block // 256, 8 if interior <= 6144 else 16)
+        if interior == 2048 or (period > 1 and interior <= 4096):  # edges are not prefetched, so they want company
+            warps = min(block // 512, 4)
     else:
-        block, pieces, warps = next_power_of_2(width), 1, 4
-        rows = min(2048 // block, 256)
-    tile_bytes = rows * min(width, block * pieces) * element_bytes
+        (block, pieces), warps = split_row(interior, 32), 4
+        if pieces > (5 if interior <= 512 or pieces % 3 else 1):  # too many registers for the padding that is saved
+            block, pieces = next_power_of_2(interior), 1
+        rows = min(max(1, (2048 if pieces == 1 else 128 * max(align, 4)) // block), 256)
     if align * element_bytes < 8:  # too narrow to prefetch, so only more programs can hide the latency
-        return Schedule(rows, block, pieces, warps, 1, max(1, 16 // warps))
+        return Schedule(rows, block, pieces, warps, 1, max(1, 12 // warps))
     # About 48 KiB in flight saturate a multiprocessor, and more programs only leave more shares to add.
-    programs = max(1, min(round(24576 / tile_bytes), 16 // warps))
-    stages = max(3, min(1 + round(49152 / (programs * tile_bytes)), 4))
-    fitting = 1 + (room - 8192) // (
-        rows * block * pieces * (element_bytes + (gain_bytes if block * pieces > HOLD_UP_TO else 0)) + 8 * rows
-    )
-    return Schedule(rows, block, pieces, warps, min(stages, fitting), programs)
+    tile_bytes = rows * min(interior, block * pieces) * element_bytes
+    # As many as the registers admit.
+    most = (16 if align == 8 and period == 1 and pieces == 1 else 12 if rows * block * pieces <= 2048 else 8) // warps
+    programs = max(1, min(round((24576 if period == 1 else 32768) / tile_bytes), most))
+    return Schedule(rows, block, pieces, warps, max(3, min(1 + round(49152 / (programs * tile_bytes)), 4)), programs)
+
+
+def _stages_that_fit(schedule: Schedule, element_bytes: int, gain_bytes: int, room: int) -> int:
+    """Each stage but the first prefetches a tile into shared memory, with its gains unless they are held."""
+    held = schedule.block * schedule.pieces <= HOLD_UP_TO
+    stage = schedule.rows * (schedule.block * schedule.pieces * (element_bytes + (0 if held else gain_bytes)) + 16)
+    return min(schedule.stages, 1 + (room - 16384) // stage)
 
 
 @replayed
@@ -226,22 +246,22 @@ def backward(
     dtypes: tuple[torch.dtype, torch.dtype | None, torch.dtype | None],
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """dx, dweight and dbias, in `dtypes` (None: not wanted). Given `least_gain`, `saved` is the output."""
-    width = math.prod(shape)
-    device, rows, align = saved.device, saved.numel() // width, math.gcd(width, 8)
-    dx = torch.empty(saved.shape, dtype=dtypes[0], device=device)
+    device, width = saved.device, math.prod(shape)
+    dx = torch.empty_like(saved, dtype=dtypes[0], memory_format=torch.contiguous_format)
     dweight, dbias = [dtype and torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes[1:]]
     planes = 2 if dbias is not None else 1 if dweight is not None else 0
     bias = None if least_gain is None else bias
     sizes = [0 if tensor is None else tensor.element_size() for tensor in (dy, saved, weight, bias)]
-    gain_bytes = sizes[2] + sizes[3]
-    schedule = backward_schedule(width, align, planes, sizes[0] + sizes[1], gain_bytes, shared_memory(device))
-    bands = cdiv(width, schedule.block * schedule.pieces)
+    rows, (align, period) = saved.numel() // width, alignment(width, min(sizes[:2]))
+    interior = width // align * align
+    schedule = backward_schedule(interior, align, period, planes, sizes[0] + sizes[1])
+    bands = cdiv(interior, schedule.block * schedule.pieces)
     resident = multiprocessors(device) * schedule.programs_per_multiprocessor
-    programs = min(cdiv(rows, schedule.rows), max(1, resident // bands))
+    programs = period * min(cdiv(rows, schedule.rows * period), max(1, resident // (bands * period)))
     shares = torch.empty((planes, programs, width), dtype=torch.float32, device=device) if planes else None
 
-    inputs = (dy, saved, weight, bias, means, rstds)
-    constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align}
+    inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
+    constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
     sums = None
     if bands > 1:
         sums = torch.empty((rows, 2), dtype=torch.float32, device=device)
@@ -249,14 +269,14 @@ def backward(
     _row_norm_backward(
         device,
         (programs * bands,),
-        *(*inputs, sums, dx, shares, rows, programs, width, least_gain),
+        *(*inputs, sums, dx, shares, rows, programs, bands, width, least_gain),
         **constants,
         CENTRED=centred,
         BIAS_SHARE=planes == 2,
         ROWS=schedule.rows,
         BLOCK=schedule.block,
         PIECES=schedule.pieces,
-        STAGES=schedule.stages,
+        STAGES=_stages_that_fit(schedule, sizes[0] + sizes[1], sizes[2] + sizes[3], shared_memory(device)),
         HOLD_GAIN=schedule.block * schedule.pieces <= HOLD_UP_TO,
         num_warps=schedule.warps,
     )

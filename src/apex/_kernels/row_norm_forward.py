@@ -9,6 +9,21 @@ import triton.language as tl
 
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
+from apex._kernels.row_norm_tiles import (
+    alignment,
+    cut,
+    edges,
+    interior_start,
+    load_gain,
+    load_rounded,
+    measure_row,
+    piece,
+    rounded,
+    row_sum,
+    rows_of,
+    shifted,
+    split_row,
+)
 
 
 class Tiling(NamedTuple):
@@ -21,54 +36,22 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def load_rounded(pointers: tl.tensor, mask: tl.tensor, ROUND: tl.constexpr) -> tl.tensor:
-    """Load as float32, by way of the dtype that autocast would have cast to."""
-    values = tl.load(pointers, mask, other=0.0)
-    if ROUND is not None:
-        values = values.to(tl.float32).to(ROUND)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def load_gain(
-    weight: tl.tensor, columns: tl.tensor, width: tl.tensor, ROUND: tl.constexpr, ONE_PLUS: tl.constexpr
-) -> tl.tensor:
-    if weight is None:
-        gain = tl.full(columns.shape, 1.0, tl.float32)
-    else:
-        gain = load_rounded(weight + columns, columns < width, ROUND)
-        if ONE_PLUS:
-            gain += 1.0
-    return gain
-
-
-@triton.jit
-def lanes_of(ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    """Column numbers. Given one short row of gains, Triton would move the whole tile between threads to suit it."""
-    lanes = tl.arange(0, BLOCK)[None, :]
-    if ALIGN > 1 and BLOCK < 1024:
-        lanes += tl.zeros((ROWS, 1), tl.int32)
-    return lanes
-
-
-@triton.jit
 def _affine(
     normalised: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
+    part: tl.tuple,
     ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
 ) -> tl.tensor:
-    result = normalised * load_gain(weight, columns, width, ROUND, ONE_PLUS)
+    result = normalised * load_gain(weight, part, ROUND, ONE_PLUS)
     if bias is not None:
-        result += load_rounded(bias + columns, columns < width, ROUND)
+        result += load_rounded(bias + part[1], part[2], ROUND)
     return result
 
 
 @Launcher
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "width"])
 def _row_norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
@@ -82,43 +65,38 @@ def _row_norm_forward(
     ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
+    PERIOD: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    width = width // ALIGN * ALIGN  # tells the compiler how wide an access may be
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    row = tl.arange(0, ROWS)[:, None]
-    lanes = lanes_of(ROWS, BLOCK, ALIGN)
-    present = row < rows - first
-    x += first * width + row * width
-    y += first * width + row * width
-    # Measuring from a row's first element keeps every digit when the mean dwarfs the spread.
-    origin = 0.0 if means is None else load_rounded(x, present, ROUND)
+    head, interior = measure_row(tl.program_id(0) % PERIOD, width, ALIGN, PERIOD)
+    parts = cut(0, width, head, interior, ALIGN, PERIOD, ROWS, BLOCK, PIECES)
+    row = rows_of(tl.program_id(0), ROWS, PERIOD)
+    present, start = row < rows, interior_start(row, width, head, ALIGN)
+    # Measuring from one of a row's elements keeps every digit when the mean dwarfs the spread.
+    origin = 0.0 if means is None else load_rounded(x + start, present, ROUND)
     values: tl.tuple = ()
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for i in tl.static_range(PIECES):
-        mask = present & (i * BLOCK + lanes < width)
-        values += (tl.where(mask, load_rounded(x + i * BLOCK + lanes, mask, ROUND) - origin, 0.0),)
-        total += values[i]
+    for i in tl.static_range(len(parts)):
+        mask = present & parts[i][2]
+        values += (tl.where(mask, load_rounded(x + start + parts[i][0], mask, ROUND) - origin, 0.0),)
     mean = 0.0
     if means is not None:
-        mean = tl.sum(total, 1, keep_dims=True) / width
-        tl.store(means + first + row, origin + mean, present)
-    squares = tl.zeros((ROWS, BLOCK), tl.float32)
-    for i in tl.static_range(PIECES):
-        centred = tl.where(i * BLOCK + lanes < width, values[i] - mean, 0.0)
-        squares += centred * centred
-    rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / width + eps)
-    tl.store(rstds + first + row, rstd, present)
-    for i in tl.static_range(PIECES):
-        columns = i * BLOCK + lanes
-        result = _affine((values[i] - mean) * rstd, weight, bias, columns, width, ROUND, ONE_PLUS)
-        tl.store(y + columns, result, present & (columns < width))
+        mean = row_sum(values, PIECES) / width
+        tl.store(means + row, origin + mean, present)
+    squares: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        centred = tl.where(parts[i][2], values[i] - mean, 0.0)
+        squares += (centred * centred,)
+    rstd = tl.rsqrt(row_sum(squares, PIECES) / width + eps)
+    tl.store(rstds + row, rstd, present)
+    for i in tl.static_range(len(parts)):
+        result = _affine((values[i] - mean) * rstd, weight, bias, parts[i], ROUND, ONE_PLUS)
+        tl.store(y + start + parts[i][0], result, present & parts[i][2])
 
 
 @Launcher
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _row_norm_forward_wide(
     x: tl.tensor,
     weight: tl.tensor,
@@ -131,20 +109,22 @@ def _row_norm_forward_wide(
     ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
+    PERIOD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """For rows that do not fit in registers: two passes, the second mostly from the L2 cache."""
-    width = width // ALIGN * ALIGN
-    row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, BLOCK)
-    x += row * width
-    y += row * width
+    head, interior = measure_row(tl.program_id(0) % PERIOD, width, ALIGN, PERIOD)
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x += interior_start(row, width, head, ALIGN)
+    y += interior_start(row, width, head, ALIGN)
     origin = 0.0 if means is None else load_rounded(x, True, ROUND)
+    ends = edges(tl.arange(0, 16), width, head, interior, PERIOD > 1)
+    at_ends = tl.where(ends[2], load_rounded(x + ends[0], ends[2], ROUND) - origin, 0.0)
     lane_means = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
-    blocks = (width - 1) // BLOCK + 1
+    blocks = (interior - 1) // BLOCK + 1
     for i in range(blocks):
-        mask = i * BLOCK + lanes < width
+        mask = i * BLOCK + lanes < interior
         values = load_rounded(x + i * BLOCK + lanes, mask, ROUND) - origin
         if means is None:
             squares += values * values
@@ -154,40 +134,34 @@ def _row_norm_forward_wide(
             squares += step * (values - lane_means)
     mean = 0.0
     if means is not None:
-        counts = tl.where((blocks - 1) * BLOCK + lanes < width, blocks, blocks - 1).to(tl.float32)
-        mean = tl.sum(counts * lane_means) / width
+        counts = tl.where((blocks - 1) * BLOCK + lanes < interior, blocks, blocks - 1).to(tl.float32)
+        mean = (tl.sum(counts * lane_means) + tl.sum(at_ends)) / width
         squares += counts * (lane_means - mean) * (lane_means - mean)
         tl.store(means + row, origin + mean)
-    rstd = tl.rsqrt(tl.sum(squares) / width + eps)
+    at_ends = tl.where(ends[2], at_ends - mean, 0.0)
+    rstd = tl.rsqrt((tl.sum(squares) + tl.sum(at_ends * at_ends)) / width + eps)
     tl.store(rstds + row, rstd)
+    tl.store(y + ends[0], _affine(at_ends * rstd, weight, bias, ends, ROUND, ONE_PLUS), ends[2])
     for i in range(blocks):
-        columns = (blocks - 1 - i) * BLOCK + lanes  # backwards, since the end was read last
-        values = load_rounded(x + columns, columns < width, ROUND) - origin
-        result = _affine((values - mean) * rstd, weight, bias, columns, width, ROUND, ONE_PLUS)
-        tl.store(y + columns, result, columns < width)
+        part = piece((blocks - 1 - i) * BLOCK + lanes, width, head, interior)  # backwards: the end was read last
+        values = rounded(tl.load(x + part[0], part[2], eviction_policy="evict_first"), ROUND) - origin
+        result = _affine((values - mean) * rstd, weight, bias, part, ROUND, ONE_PLUS)
+        tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
 
 
-def split_row(width: int, smallest_block: int) -> tuple[int, int]:
-    """(block, pieces) that cover `width` with the least padding, in at most 8 pieces."""
-    whole = next_power_of_2(width)
-    blocks = [whole] + [whole // parts for parts in (4, 8) if whole // parts >= smallest_block]
-    block = min(blocks, key=lambda size: cdiv(width, size) * size)
-    return block, cdiv(width, block)
-
-
-def most_warps() -> int:
-    """1024 threads make a program at most, and AMD's warps have 64."""
-    return 16 if torch.version.hip else 32
-
-
-def forward_tiling(width: int, align: int) -> Tiling:
+def forward_tiling(interior: int, align: int, period: int) -> Tiling:
     """With 0 pieces, the row is too wide for registers."""
-    if width > 32768:
-        return Tiling(1, 16384, 0, most_warps())
-    block, pieces = split_row(width, 256)
-    rows = max(1, 2048 // next_power_of_2(width))
-    warps = min(rows * block // 256, max(4, next_power_of_2(width) // 1024), most_warps())
-    return Tiling(min(rows, 256), block, pieces, max(1, warps))
+    most_warps = 16 if torch.version.hip else 32  # 1024 threads
+    if interior > 32768:
+        return Tiling(1, 16384, 0, most_warps)
+    block, pieces = split_row(interior, 32 if interior <= 512 else 256)
+    if pieces > 5 and interior <= 512:  # too many registers for the padding that is saved
+        block, pieces = next_power_of_2(interior), 1
+    if align < 4 and interior <= 1024:  # several rows share each scalar load of a gain
+        return Tiling(min(max(2, (1024 if pieces == 1 else 256) // block), 256), block, pieces, 2)
+    rows = 1 if period > 1 else max(1, (2048 if pieces == 1 else 1024) // block)
+    warps = min(rows * block // 256, max(4, next_power_of_2(interior) // 1024), most_warps)
+    return Tiling(min(rows, 256), block, pieces, max(1, warps if rows > 1 or interior > 1024 else min(warps, 2)))
 
 
 @replayed
@@ -203,16 +177,18 @@ def forward(
     dtype: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """Returns y in `dtype`, and each row's mean (if `centred`) and reciprocal standard deviation."""
-    width = math.prod(shape)
-    device, rows, align = x.device, x.numel() // width, math.gcd(width, 8)
-    y = torch.empty(x.shape, dtype=dtype, device=device)
+    device, width = x.device, math.prod(shape)
+    rows, (align, period) = x.numel() // width, alignment(width, min(x.element_size(), dtype.itemsize))
+    y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
     rstds = torch.empty(rows, dtype=torch.float32, device=device)
-    means = torch.empty(rows, dtype=torch.float32, device=device) if centred else None
-    tensors, tiling = (x, weight, bias, y, means, rstds), forward_tiling(width, align)
+    means = torch.empty_like(rstds) if centred else None
+    tensors = (x, *shifted(weight, bias, width, period), y, means, rstds)
+    tiling = forward_tiling(width // align * align, align, period)
     constants = {
         "ROUND": round_to and DTYPES[round_to],
         "ONE_PLUS": one_plus,
         "ALIGN": align,
+        "PERIOD": period,
         "BLOCK": tiling.block,
         "num_warps": tiling.warps,
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
@@ -18,6 +19,11 @@ def is_plain_eager() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
     )
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which in PyTorch 2.11 is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -37,9 +43,17 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    from torch.optim.optimizer import _global_optimizer_post_hooks
-
     return bool(_global_optimizer_post_hooks or getattr(optimizer, "_optimizer_step_post_hooks", None))
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler is waiting for `step`."""
+    return bool(
+        torch.autograd._profiler_enabled()
+        or _global_optimizer_pre_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or has_step_post_hooks(optimizer)
+    )
 
 
 def grad_scaler_state(

@@ -12,7 +12,7 @@ from apex._master_weights import CHECKPOINT_KEY, MasterWeights
 from apex._ops import gate, scaling
 from apex._ops.multi_tensor import Scalar
 from apex._ops.multi_tensor.upload import is_capturing
-from apex._ops.torch_private import grad_scaler_state
+from apex._ops.torch_private import grad_scaler_state, is_step_observed
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._checkpoint import read_groups, read_state
 from apex.optimizers._options import Group, check_options, per_group
@@ -101,6 +101,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The options too, which the base class would drop; but no hooks, nor methods that others patched in."""
         return {k: v for k, v in vars(self).items() if not k.startswith("_optimizer_") and not inspect.isroutine(v)}
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """The base class's wrapper of `step` takes as long as 30 tensors do, so it runs only when it has work."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_needed = torch.compiler.is_compiling() or is_step_observed(self)
+            return (observed if is_needed else func)(self, *args, **kwargs)
+
+        return step
+
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:
         """A flag for subclasses that call `amp_C` themselves."""
@@ -152,8 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         groups = self.param_groups
-        given = zip(groups, per_group("grads", grads, groups), per_group("output_params", output_params, groups))
-        all_rows = [Rows(*arguments) for arguments in given]
+        given = (per_group("grads", grads, groups), per_group("output_params", output_params, groups))
+        all_rows = list(map(Rows, groups, *given))
         scale, skip = self._loss_scaling(grad_scaler, all_rows)
         if skip is not None and gate.is_free_to_read(skip):
             if skip.item():

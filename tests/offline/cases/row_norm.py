@@ -16,6 +16,8 @@ def run():
         FusedRMSNorm(64, memory_efficient=True, use_1p=True),
         FusedLayerNorm(768, elementwise_affine=False),
         FusedLayerNorm(40000),
+        FusedLayerNorm(1001, memory_efficient=True),
+        FusedRMSNorm(40001),
     ):
         x = torch.randn(3, *norm.normalized_shape, dtype=torch.bfloat16, requires_grad=True)
         norm.bfloat16()(x).sum().backward()

@@ -9,7 +9,7 @@ from torch import Tensor
 from apex._ops.autograd import gradients_through, use_backward_kernel
 from apex._ops.gate import PLAIN_TYPES, use_kernel
 from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import is_plain_eager
+from apex._ops.torch_private import is_exporting, is_plain_eager
 from apex._ops.transducer.cells import Lengths, can_read_values, check_integers, check_offsets, check_range
 from apex._ops.transducer.loss_twin import loss_backward_torch, loss_forward_torch
 
@@ -25,7 +25,7 @@ def transducer_loss(
     labels, lengths, frames = _check(x, labels, f_len, y_len, blank, ends, frames)
     if is_plain_eager() and type(x) in PLAIN_TYPES:
         losses, _, alphas, betas = _Loss.apply(x, labels, *lengths, frames, blank)
-    elif torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    elif torch.compiler.is_compiling() and not is_exporting():
         losses, _, alphas, betas = _forward_operator(x, labels, *lengths, frames, blank)
     else:
         losses, _, alphas, betas = loss_forward_torch(x, labels, lengths, frames, blank)
