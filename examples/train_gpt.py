@@ -45,7 +45,8 @@ class Recipe:
     lr: float
 
 
-RECIPES = {"cpu": Recipe(2, 64, 64, 16, 400, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
+# Most CPUs multiply float16 matrices over ten times slower than float32 ones, so their model is tiny.
+RECIPES = {"cpu": Recipe(2, 64, 64, 8, 300, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
 
 
 class Block(nn.Module):
@@ -75,7 +76,7 @@ class GPT(nn.Module):
 
 
 def read_text(file: Path | None) -> bytes:
-    """UTF-8 with plain newlines, however the file was saved. Other 8-bit encodings are learnt as they are."""
+    """UTF-8 with plain newlines, however the file was saved."""
     if file is None:
         sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         return "".join(pydoc_data.topics.topics.values()).encode() + b"".join(map(Path.read_bytes, sources))
@@ -92,6 +93,11 @@ def read_text(file: Path | None) -> bytes:
     ):
         if data.startswith(marks):
             data = data.decode(encoding, errors="replace").encode()
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        print(f"note: {file} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
+        data = data.decode("cp1252", errors="replace").encode()
     data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data:
         raise UserError(f"{file} is empty.")

@@ -27,6 +27,7 @@ class MasterWeights:
         self.master_of: dict[Tensor, Tensor] = {}
         self.model_of: dict[Tensor, Tensor] = {}
         self._loaded: dict[Tensor, Tensor] = {}  # kept until the next step, in case the model is loaded later
+        self._was_loaded = False
         self._seen: tuple[list[int], list[int]] = ([], [])
 
     def add(self, parameter: Tensor, master: Tensor | None = None) -> Tensor:
@@ -51,8 +52,8 @@ class MasterWeights:
         self._seen = now
 
     def before_step(self) -> None:
-        self.follow_model(everywhere=bool(self._loaded))
-        self._loaded = {}
+        self.follow_model(everywhere=self._was_loaded)
+        self._loaded, self._was_loaded = {}, False
 
     def load(self, masters: Sequence[Tensor | None], saved: Sequence[Tensor | None]) -> None:
         """Restore masters from values that `check_saved` has passed. A master without one only follows the model."""
@@ -61,6 +62,7 @@ class MasterWeights:
             for master, value in zip(masters, saved)
             if master is not None and value is not None and master in self.model_of
         }
+        self._was_loaded = True
         for master, value in self._loaded.items():
             master.detach().copy_(value)
         self.follow_model(everywhere=True)

@@ -85,3 +85,10 @@ def test_masters_of_another_model_change_nothing():
         optimizer.load_state_dict(saved[1])
     assert are_equal(amp.master_params(optimizer), want[: len(want) // 2])
     assert next(iter(optimizer.state.values()))["step"] == 4
+
+
+def test_amps_own_state_can_be_loaded_before_initialize():
+    saved = {"loss_scaler0": {"loss_scale": 8.0, "unskipped": 3}}
+    amp.load_state_dict(saved)
+    amp.initialize(make_model("cpu"), opt_level="O2")
+    assert amp.state_dict() == saved

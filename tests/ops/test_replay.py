@@ -30,7 +30,7 @@ def test_the_body_runs_once_per_signature():
 def test_what_could_not_be_replayed_is_refused():
     outsider = torch.ones(1)
     for body in (lambda x: x + outsider, lambda x: torch.cat([x, x]), lambda x: torch.neg(x, out=x)):
-        with pytest.raises(TypeError, match="replayed function"):
+        with pytest.raises(RuntimeError, match="replayed function"):
             replay.replayed(body)(torch.ones(1))
 
 

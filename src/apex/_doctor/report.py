@@ -25,10 +25,10 @@ def examine() -> Report:
         twin = next((other for other in devices if (other["name"], other["path"]) == (name, path)), None)
         families = [] if twin else check_families(device, path, why)
         devices.append({"device": str(device), "name": name, "path": path, "why": why, "families": families})
-    failed = [(device, family) for device in devices for family in device["families"] if not family["ok"]]
-    for device, family in failed:
+    failed = [(entry["device"], family) for entry in devices for family in entry["families"] if not family["ok"]]
+    for where, family in failed:
         fix = "Set APEX_BACKEND=torch" if family["path"] == "triton" else "Reinstall PyTorch and apex"
-        problems.append(f"{family['family']} failed on {device['device']} ({family['failure']}). {fix}, and report it.")
+        problems.append(f"{family['family']} failed on {where} ({family['failure']}). {fix}, and report it.")
     if leftovers := find_leftovers():
         problems.append(
             f"Parts of NVIDIA's Apex remain, and can shadow ours. Remove them: rm -r {shlex.join(leftovers)}"

@@ -80,7 +80,9 @@ class _Recorder(TorchFunctionMode):
         for slot in reversed(range(len(self.table))):
             if self.table[slot] is tensor:
                 return slot
-        raise TypeError("a replayed function has used a tensor that is neither an argument nor an operator's result.")
+        raise RuntimeError(
+            "a replayed function has used a tensor that is neither an argument nor an operator's result."
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -102,7 +104,7 @@ class _Recorder(TorchFunctionMode):
     def _split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
         """The arguments without their tensors, and for each tensor its position there and its slot in the table."""
         if any(isinstance(item, Tensor) for a in arguments if isinstance(a, (tuple, list)) for item in a):
-            raise TypeError("a replayed function cannot pass tensors inside a sequence.")
+            raise RuntimeError("a replayed function cannot pass tensors inside a sequence.")
         links = [(position, self.slot_of(a)) for position, a in enumerate(arguments) if isinstance(a, Tensor)]
         return [None if isinstance(a, Tensor) else a for a in arguments], links
 
@@ -118,7 +120,7 @@ def _operator_step(
     operator: Any, template: list[Any], links: list[tuple[int, int]], keywords: Any, several: bool
 ) -> Step:
     if any(isinstance(value, Tensor) for value in keywords.values()):
-        raise TypeError("a replayed function cannot pass tensors by keyword.")
+        raise RuntimeError("a replayed function cannot pass tensors by keyword.")
     store = list.extend if several else list.append
     if not links:
         bound = functools.partial(operator, *template, **keywords)

@@ -248,7 +248,7 @@ def backward(
     """dx, dweight and dbias, in `dtypes` (None: not wanted). Given `least_gain`, `saved` is the output."""
     device, width = saved.device, math.prod(shape)
     dx = torch.empty_like(saved, dtype=dtypes[0], memory_format=torch.contiguous_format)
-    dweight, dbias = [dtype and torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes[1:]]
+    dweight, dbias = [None if kind is None else torch.empty(shape, dtype=kind, device=device) for kind in dtypes[1:]]
     planes = 2 if dbias is not None else 1 if dweight is not None else 0
     bias = None if least_gain is None else bias
     sizes = [0 if tensor is None else tensor.element_size() for tensor in (dy, saved, weight, bias)]

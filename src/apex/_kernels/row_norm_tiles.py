@@ -134,7 +134,7 @@ def shifted(
 
 
 def alignment(width: int, element_bytes: int) -> tuple[int, int]:
-    """(ALIGN, PERIOD). Rows keep their own alignment if it gives 8-byte accesses, or if they are too short to go alone."""
+    """(ALIGN, PERIOD). Rows keep their own alignment if it gives 8-byte accesses, or if a tile has several."""
     align = math.gcd(width, 8)
     if align * element_bytes >= 8 or not 520 <= width < 2**27:
         return align, 1

@@ -111,7 +111,7 @@ def _norm_torch(columns: Columns, factor: Scalar) -> Outcome:
 
 
 def _peak_torch(columns: Columns, factor: Scalar) -> Outcome:
-    return columns, [foreach.peaks(columns[0]) * abs(factor)]
+    return columns, [(foreach.peaks(columns[0]) * factor).abs()]
 
 
 def _convert_torch(columns: Columns, from_bytes: float, to_bytes: float) -> Outcome:

@@ -17,6 +17,7 @@ class AmpState:
         self.verbosity = 1
         self.hard_override = False  # turns the errors about overrides and 16-bit models into printed warnings
         self.allow_incoming_model_not_fp32 = False
+        self.early_checkpoint: dict[str, Any] | None = None  # loaded before there were any scalers
 
 
 _amp_state = AmpState()

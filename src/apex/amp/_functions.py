@@ -63,7 +63,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 _registered: dict[tuple[int, str], tuple[Any, Decorator]] = {}
-_LISTS = [
+_LISTS: list[tuple[Any, Any, str, frozenset[str], Decorator]] = [
     (module.MODULE, module, kind, frozenset(getattr(module, kind)), decorator)
     for module in (functional_overrides, torch_overrides, tensor_overrides)
     for kind, decorator in (("FP16_FUNCS", half_function), ("FP32_FUNCS", float_function), ("CASTS", promote_function))

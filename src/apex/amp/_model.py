@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,9 @@ class Boundary:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.inputs is not None:
-            cast = functools.partial(_cast, self.inputs)
-            args = [map_nested(cast, value) for value in args]
-            kwargs = {name: map_nested(cast, value) for name, value in kwargs.items()}
+            convert = functools.partial(_cast, self.inputs)
+            args = [map_nested(convert, value) for value in args]
+            kwargs = {name: map_nested(convert, value) for name, value in kwargs.items()}
         # DataParallel hands its replicas' threads the caller's autocast flag itself.
         if self.follows_o1 and _casts.is_unmanaged_thread() and not getattr(module, "_is_replica", False):
             with _casts.casts(True):
@@ -49,7 +49,7 @@ def set_boundary(model: nn.Module, boundary: Boundary) -> None:
     if "forward" in vars(model) or isinstance(model, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         vars(model)["forward"] = _InstanceForward(model, model.forward)  # these keep their forward outside the class
     elif "_amp_base" not in vars(type(model)):
-        model.__class__ = _subclass_of(type(model))
+        model.__class__ = _subclass_of(cast(Any, type(model)))
 
 
 class _InstanceForward:

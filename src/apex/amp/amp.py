@@ -44,8 +44,8 @@ def init(
     """Turn on O1's casts, on the GPU if there is one, and return a handle that scales losses."""
     if not enabled:
         return NoOpHandle()
-    if isinstance(loss_scale, bool):  # until 2019 the second argument was enable_caching
-        loss_scale, enable_caching = "dynamic", loss_scale
-    handle = _amp_state.handle = AmpHandle(loss_scale, enable_caching, verbose)
+    is_older_call = isinstance(loss_scale, bool)  # until 2019 the second argument was enable_caching
+    scale, caching = ("dynamic", bool(loss_scale)) if is_older_call else (loss_scale, enable_caching)
+    handle = _amp_state.handle = AmpHandle(scale, caching, verbose)
     start_casts("cuda" if torch.cuda.is_available() else "cpu")
     return handle

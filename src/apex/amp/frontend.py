@@ -1,6 +1,7 @@
 """`initialize`, and amp's own checkpoint."""
 
 import collections
+import copy
 from typing import Any
 
 import torch
@@ -86,11 +87,12 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
 
 
 def load_state_dict(state_dict: dict[str, Any]) -> None:
-    """Restore the loss scalers, in order. Call it after `initialize`."""
+    """Restore the loss scalers, in order. Before the first `initialize`, that call does it."""
     if unexpected := [key for key in state_dict if "loss_scaler" not in str(key)]:
         raise RuntimeError(f"these keys are not amp's: {unexpected}. Pass what amp.state_dict() returned.")
     if not hasattr(_amp_state, "opt_properties"):
-        raise RuntimeError("there are no loss scalers to load yet. Call amp.initialize first.")
+        _amp_state.early_checkpoint = copy.deepcopy(state_dict)
+        return
     if not _amp_state.opt_properties.enabled:
         return
     values = [(float(entry["loss_scale"]), int(entry["unskipped"])) for entry in state_dict.values()]
@@ -106,6 +108,9 @@ def _replace_settings(properties: Properties, scalers: list[LossScaler], verbosi
     _casts.turn_off()
     _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.verbosity = properties, scalers, verbosity
     _amp_state.handle = NoOpHandle()
+    if _amp_state.early_checkpoint is not None:
+        early, _amp_state.early_checkpoint = _amp_state.early_checkpoint, None
+        load_state_dict(early)
 
 
 def _as_list(name: str, given: Any, kind: type) -> list[Any]:

@@ -149,7 +149,9 @@ class FP16_Optimizer(OptimizerWrapper):
 
         return guarded_step(self._inner, self._inner.step, None, masters, evaluate)
 
-    def zero_grad(self, set_grads_to_None: bool = False, *, set_to_none: bool | None = None) -> None:
+    def zero_grad(  # type: ignore[override]
+        self, set_grads_to_None: bool = False, *, set_to_none: bool | None = None
+    ) -> None:
         """Zero the gradients of the model and the masters, or drop them."""
         groups = self._groups
         groups.adopt()

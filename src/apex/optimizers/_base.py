@@ -71,7 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._prepare_group(len(self.param_groups) - 1)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(type(self)._finish_saving, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: self._finish_saving(saved), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -177,6 +177,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         batches = [batch for rows in all_rows for batch in self._batches_of(rows, label or self._labels)]
         for index, rows in enumerate(all_rows):
             rows.store_state(self.state)
+            rows.group.pop(CHECKPOINT_KEY, None)  # loaded masters that no amp.initialize has come to claim
             if self.capturable:
                 self._place_on_device(index)
         (update or self._update)(Step(batches, scale, skip))
@@ -186,6 +187,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _loss_scaling(self, grad_scaler: Any, all_rows: list[Rows]) -> tuple[Scalar | None, Tensor | None]:
         """What a GradScaler or amp has handed over: the inverse of the loss scale, and the overflow flag."""
+        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if grad_scaler is not None and grad_scaler.is_enabled():
 
             def find_overflow() -> Tensor:
@@ -194,8 +196,6 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return flag[0].float()
 
             scale, skip = grad_scaler_state(grad_scaler, self, find_overflow)
-        else:
-            scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return None if scale is None else 1 / scale, None if skip is None else skip.reshape(())
 
     def _batches_of(self, rows: Rows, label: Callable[[Rows], Sequence[Hashable] | None]) -> list[Batch]:
@@ -285,7 +285,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._masters is None:
             return  # any saved masters stay in their group, for a later amp.initialize
         self._add_masters()
-        masters, saved = [], []
+        masters: list[Tensor | None] = []
+        saved: list[Tensor | None] = []
         for group in self.param_groups:
             masters += self._masters_of(group)
             has_own = any(master is not None for master in self._masters_of(group))

@@ -106,7 +106,9 @@ class FusedWrapper(OptimizerWrapper):
         scale = self._scaler.current(self._device())
         (loss.float() * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)).backward()
 
-    def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None) -> None:
+    def zero_grad(  # type: ignore[override]
+        self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None
+    ) -> None:
         _gradients.clear(self._masters.models, set_grads_to_None if set_to_none is None else set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

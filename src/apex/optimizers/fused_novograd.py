@@ -93,7 +93,7 @@ class FusedNovoGrad(FusedOptimizer):
         vectors = group.get("exp_avg_sq") or []
         if owners == self._owners.get(index) and vectors and vectors[1].device == device:
             return
-        known = {}
+        known: dict[int, Tensor] = {}
         for old, vector in zip(self._owners.get(index, owners), vectors):
             known.update(zip(old, vector.to(device, torch.float32).split(1)))
         start = torch.full((1,), 0.0 if group["init_zero"] else UNSET, dtype=torch.float32, device=device)

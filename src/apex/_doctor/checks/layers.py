@@ -48,3 +48,4 @@ def _both_ways(
 
 
 CHECKS = {"dense layers": mlp, "packed attention": packed_attention, "weight gradient": weight_gradient}
+PYTORCH_ONLY = {"weight gradient"}

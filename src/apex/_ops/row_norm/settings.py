@@ -61,7 +61,7 @@ def as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
     if isinstance(normalized_shape, (tuple, list)):
         return tuple(normalized_shape)
     if isinstance(normalized_shape, (int, numbers.Integral, torch.SymInt)):
-        return (normalized_shape,)  # type: ignore[return-value]
+        return (normalized_shape,)
     return tuple(normalized_shape)
 
 

@@ -1,0 +1,58 @@
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from apex.__main__ import main
+from apex._doctor.checks import core
+from apex._doctor.leftovers import find_leftovers
+
+
+def doctor(monkeypatch, capsys, *flags):
+    monkeypatch.setattr("sys.argv", ["apex", "doctor", *flags])
+    return main(), capsys.readouterr().out
+
+
+def test_every_family_is_right_on_the_path_that_it_reports(device, monkeypatch, capsys):
+
+    status, text = doctor(monkeypatch, capsys, "--json")
+    report = json.loads(text)
+    entry = next(entry for entry in report["devices"] if entry["device"] == str(device))
+    assert (status, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
+    assert entry["path"] == {"torch": "pytorch", "triton": "triton"}[os.environ["APEX_BACKEND"]]
+    assert {"optimizers", "layer norm and RMS norm", "cross entropy"} <= {f["family"] for f in entry["families"]}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda device: [(torch.ones(2), torch.ones(2)), (torch.ones(2), torch.full((2,), 1.01))],
+        lambda device: [(torch.ones(2), torch.ones(2)), (torch.full((2,), torch.nan), torch.ones(2))],
+        lambda device: 1 / 0,
+    ],
+)
+def test_a_wrong_result_fails(check, monkeypatch, capsys):
+    monkeypatch.setenv("APEX_BACKEND", "torch")
+    monkeypatch.setitem(core.CHECKS, "optimizers", check)
+    status, text = doctor(monkeypatch, capsys)
+    assert status == 1
+    assert "Problem: optimizers failed on cpu" in text
+    json.loads(doctor(monkeypatch, capsys, "--json")[1], parse_constant=pytest.fail)
+
+
+def test_leftovers_are_found_with_their_fix(tmp_path, monkeypatch, capsys):
+    assert find_leftovers() == []
+    names = ["amp_C.cpython-311-x86_64-linux-gnu.so", "apex-0.1-py3.11.egg", "apex.egg-link", "fused_adam_cuda.so"]
+    for name in [*names, "unrelated_cuda.so"]:
+        (tmp_path / name).touch()
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex" / "__init__.py").touch()
+    (tmp_path / "apex-0.1.dist-info").mkdir()
+    (tmp_path / "apex-0.1.dist-info" / "METADATA").write_text("Name: apex\nVersion: 0.1\nSummary: Extensions\n")
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path)])
+    monkeypatch.setenv("APEX_BACKEND", "torch")
+    assert find_leftovers() == sorted(str(tmp_path / name) for name in [*names, "apex", "apex-0.1.dist-info"])
+    status, text = doctor(monkeypatch, capsys)
+    assert (status, "Remove them: rm -r" in text) == (0, True)
