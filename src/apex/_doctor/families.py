@@ -6,6 +6,7 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -34,22 +35,27 @@ def choose_path(device: torch.device) -> tuple[str, str, str | None]:
 
 
 def check_families(device: torch.device, path: str, why: str) -> list[dict[str, Any]]:
-    results = []
+    routes, functions = [], []
     for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}."):
         module = importlib.import_module(found.name)
         for family, check in module.CHECKS.items():
-            route = {"path": path, "why": why}
+            route = {"family": family, "path": path, "why": why}
             if family in getattr(module, "PYTORCH_ONLY", ()):
-                route = {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
-            with _backend("triton" if path == "triton" else "torch"):  # so that small inputs take kernels too
-                results.append({"family": family, **route, **_run(check, device)})
-    return results
+                route |= {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
+            routes.append(route)
+            functions.append(check)
+    torch.manual_seed(0)
+    # On a GPU nearly all the time is spent in compilers, which can run side by side.
+    threads = min(len(functions), os.cpu_count() or 1) if device.type == "cuda" and path == "triton" else 1
+    with _backend("triton" if path == "triton" else "torch"), ThreadPoolExecutor(threads) as pool:  # small inputs too
+        outcomes = list(pool.map(_run, functions, [device] * len(functions)))
+    return [route | outcome for route, outcome in zip(routes, outcomes)]
 
 
 def _run(check: Callable[[torch.device], Any], device: torch.device) -> dict[str, Any]:
-    torch.manual_seed(0)
     try:
-        pairs = [(got.detach().cpu().double(), wanted.detach().cpu().double()) for got, wanted in check(device)]
+        with torch.autograd.set_multithreading_enabled(False):  # or every backward would queue for one thread
+            pairs = [(got.detach().cpu().double(), wanted.detach().cpu().double()) for got, wanted in check(device)]
         error = torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-30) for got, wanted in pairs]).max()
     except Exception as failure:
         return {"ok": False, "error": None, "failure": f"{type(failure).__name__}: {failure}".splitlines()[0]}

@@ -5,8 +5,9 @@ inputs more than the kernels do.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,41 +15,43 @@ from torch.overrides import TorchFunctionMode
 
 from apex._kernels.launcher import Bound, recording
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Callable[[list[Any]], None]  # takes the table of tensors: the arguments, then each result in turn
 
 MOST_SIGNATURES = 512  # per function
 _all_scripts: list[dict[Any, Any]] = []
 
 
-def replayed(function: Function) -> Function:
-    """For a function whose course depends only on its arguments, and not on the values in its tensors.
+class replayed:
+    """Decorates a function whose course depends only on its arguments, and not on the values in its tensors.
 
-    Arguments are positional: tensors, or hashable values that hold none. It returns a tensor, or a tuple of tensors
-    and None. It may launch kernels, and call operators that return tensors.
+    Arguments are positional: tensors, or hashable values that hold none. It returns a tensor, or a tuple of several
+    tensors or None. It may launch kernels, and call operators that return tensors.
     """
-    scripts: dict[Any, tuple[list[Step], Any]] = {}
-    _all_scripts.append(scripts)
 
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        key = tuple(
-            [
-                (a.shape, a.stride(), a.dtype, a.get_device(), a.data_ptr() % 16) if isinstance(a, Tensor) else a
-                for a in arguments
-            ]
-        )
-        if (script := scripts.get(key)) is None:
-            if len(scripts) >= MOST_SIGNATURES:
-                scripts.clear()
-            result, scripts[key] = _record(function, arguments)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._scripts: dict[Any, tuple[list[Step], Any]] = {}
+        _all_scripts.append(self._scripts)
+
+    def __call__(self, *arguments: Any) -> Any:
+        key = [
+            (a.shape, a.stride(), a.dtype, a.get_device(), a.data_ptr() % 16) if isinstance(a, Tensor) else a
+            for a in arguments
+        ]
+        return self.under(tuple(key), *arguments)
+
+    def under(self, key: Any, *arguments: Any) -> Any:
+        """For a caller that already has a `key` which settles all that the arguments' signature would."""
+        script = self._scripts.get(key)
+        if script is None:
+            if len(self._scripts) >= MOST_SIGNATURES:
+                self._scripts.clear()
+            result, self._scripts[key] = _record(self._function, arguments)
             return result
-        table, (steps, results) = [*arguments, None], script
-        for step in steps:
+        table = [*arguments, None]
+        for step in script[0]:
             step(table)
-        return table[results] if type(results) is int else tuple([table[slot] for slot in results])
-
-    return cast(Function, call)
+        return script[1](table)
 
 
 def forget_scripts() -> None:
@@ -65,8 +68,8 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any
             result = function(*recorder.table[:-1])
     finally:
         recording.recorder = None
-    results = list(map(recorder.slot_of, result)) if isinstance(result, tuple) else recorder.slot_of(result)
-    return result, (recorder.steps, results)
+    slots = map(recorder.slot_of, result if isinstance(result, tuple) else (result,))
+    return result, (recorder.steps, operator.itemgetter(*slots))
 
 
 class _Recorder(TorchFunctionMode):
@@ -116,16 +119,17 @@ def _filled(template: list[Any], links: list[tuple[int, int]], table: list[Any])
     return arguments
 
 
-def _operator_step(
-    operator: Any, template: list[Any], links: list[tuple[int, int]], keywords: Any, several: bool
-) -> Step:
+def _operator_step(func: Any, template: list[Any], links: list[tuple[int, int]], keywords: Any, several: bool) -> Step:
     if any(isinstance(value, Tensor) for value in keywords.values()):
         raise RuntimeError("a replayed function cannot pass tensors by keyword.")
-    store = list.extend if several else list.append
+    store: Any = list.extend if several else list.append
+    call = functools.partial(func, **keywords) if keywords else func
     if not links:
-        bound = functools.partial(operator, *template, **keywords)
-        return lambda table: store(table, bound())
-    return lambda table: store(table, operator(*_filled(template, links, table), **keywords))
+        return lambda table: store(table, call(*template))
+    if len(links) == 1 and links[0][0] == 0:
+        slot, rest = links[0][1], template[1:]
+        return lambda table: store(table, call(table[slot], *rest))
+    return lambda table: store(table, call(*_filled(template, links, table)))
 
 
 def _uncompiled_step(launch: Any, template: list[Any], links: list[tuple[int, int]]) -> Step:

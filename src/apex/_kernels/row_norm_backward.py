@@ -16,6 +16,7 @@ from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, next
 from apex._kernels.replay import replayed
 from apex._kernels.row_norm_tiles import (
     alignment,
+    contiguous,
     cut,
     edges,
     interior_start,
@@ -210,7 +211,7 @@ def backward_schedule(interior: int, align: int, period: int, sums_per_column: i
             warps = min(block // 512, 4)
     else:
         (block, pieces), warps = split_row(interior, 32), 4
-        if pieces > (5 if interior <= 512 or pieces % 3 else 1):  # too many registers for the padding that is saved
+        if pieces > (5 if interior <= 512 or align < 4 else 1):  # too many registers for the padding that is saved
             block, pieces = next_power_of_2(interior), 1
         rows = min(max(1, (2048 if pieces == 1 else 128 * max(align, 4)) // block), 256)
     if align * element_bytes < 8:  # too narrow to prefetch, so only more programs can hide the latency
@@ -243,12 +244,14 @@ def backward(
     centred: bool,
     one_plus: bool,
     round_to: torch.dtype | None,
-    dtypes: tuple[torch.dtype, torch.dtype | None, torch.dtype | None],
+    dtype: torch.dtype,
+    parameters: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """dx, dweight and dbias, in `dtypes` (None: not wanted). Given `least_gain`, `saved` is the output."""
+    """dx in `dtype` and, for `parameters`, dweight and dbias. Given `least_gain`, `saved` is the output."""
     device, width = saved.device, math.prod(shape)
-    dx = torch.empty_like(saved, dtype=dtypes[0], memory_format=torch.contiguous_format)
-    dweight, dbias = [None if kind is None else torch.empty(shape, dtype=kind, device=device) for kind in dtypes[1:]]
+    dy, saved, weight, bias, means, rstds = contiguous(dy, saved, weight, bias, means, rstds)
+    dx = torch.empty_like(saved) if dtype == saved.dtype else torch.empty_like(saved, dtype=dtype)
+    dweight, dbias = [torch.empty_like(p) if parameters and p is not None else None for p in (weight, bias)]
     planes = 2 if dbias is not None else 1 if dweight is not None else 0
     bias = None if least_gain is None else bias
     sizes = [0 if tensor is None else tensor.element_size() for tensor in (dy, saved, weight, bias)]

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm over the rows of a contiguous tensor: the forward pass."""
+"""Layer norm and RMS norm over the rows of a tensor: the forward pass."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from apex._kernels.launcher import DTYPES, Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
 from apex._kernels.row_norm_tiles import (
     alignment,
+    contiguous,
     cut,
     edges,
     interior_start,
@@ -178,8 +179,9 @@ def forward(
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """Returns y in `dtype`, and each row's mean (if `centred`) and reciprocal standard deviation."""
     device, width = x.device, math.prod(shape)
+    x, weight, bias = contiguous(x, weight, bias)
     rows, (align, period) = x.numel() // width, alignment(width, min(x.element_size(), dtype.itemsize))
-    y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    y = torch.empty_like(x) if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
     rstds = torch.empty(rows, dtype=torch.float32, device=device)
     means = torch.empty_like(rstds) if centred else None
     tensors = (x, *shifted(weight, bias, width, period), y, means, rstds)

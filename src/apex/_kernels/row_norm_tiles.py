@@ -6,6 +6,7 @@ one shifted by each `head`. With a PERIOD of 1 a row is all interior, and a tile
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -119,6 +120,11 @@ def _row_norm_shift(
         tl.store(weights + target, tl.load(weight + head + lanes, mask), mask)
     if bias is not None:
         tl.store(biases + target, tl.load(bias + head + lanes, mask), mask)
+
+
+def contiguous(*tensors: torch.Tensor | None) -> list[Any]:
+    """Asks first, so that a replay has nothing to repeat for those that are."""
+    return [tensor if tensor is None or tensor.is_contiguous() else tensor.contiguous() for tensor in tensors]
 
 
 def shifted(

@@ -19,6 +19,9 @@ PLAIN_TYPES = (Tensor, Parameter)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# `os.environ` answers for a missing name by catching an exception, which takes as long as the rest of the gate.
+_raw_environment, _BACKEND_KEY = vars(os.environ)["_data"], os.environ.encodekey("APEX_BACKEND")
+
 _working: set[torch.device] = set()  # the GPUs that have passed the probe
 _warned: set[str] = set()
 
@@ -105,6 +108,8 @@ def never_compiled(function: Function) -> Function:
 
 def backend() -> str:
     """APEX_BACKEND: "torch", "triton", or "" for the automatic choice."""
+    if _BACKEND_KEY not in _raw_environment:
+        return ""
     value = os.environ.get("APEX_BACKEND", "")
     if value not in ("", "torch", "triton"):
         raise ValueError(f"APEX_BACKEND is {value!r}. Set it to 'torch' or 'triton', or leave it unset.")

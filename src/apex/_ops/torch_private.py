@@ -26,6 +26,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its Python wrapper, which serves only transforms. For plain eager code."""
+    return super(torch.autograd.Function, function).apply
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` is one of the storageless gradients that `autograd.grad(is_grads_batched=True)` passes."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)

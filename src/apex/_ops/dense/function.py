@@ -15,7 +15,7 @@ from apex._ops.dense.twin import dense_stack_torch
 from apex._ops.gate import PLAIN_TYPES, use_kernel
 from apex._ops.operands import follow_autocast
 from apex._ops.precision import autocast_dtype, autocast_off
-from apex._ops.torch_private import is_plain_eager
+from apex._ops.torch_private import bare_apply, is_plain_eager
 
 # With fewer outputs than this in all layers together, fusing saves less than a backward pass in Python costs.
 SMALL = 2**22
@@ -36,7 +36,7 @@ def dense_stack(x: Tensor, stack: Stack) -> Tensor:
     if autocast_dtype(x) is not None:
         rows, parameters = follow_autocast(rows), [None if p is None else follow_autocast(p) for p in parameters]
     if torch.is_grad_enabled():
-        y = _DenseStack.apply(stack.activations, rows, *parameters)
+        y = _apply(stack.activations, rows, *parameters)
     else:
         y = stack_inference(rows, stack_of(parameters, stack.activations))
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
@@ -83,6 +83,9 @@ class _DenseStack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         return None, *backward_from_saved(dy, ctx.saved_tensors, ctx.activations, ctx.needs_input_grad[1:], True)
+
+
+_apply = bare_apply(_DenseStack)
 
 
 def backward_from_saved(

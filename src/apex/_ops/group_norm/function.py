@@ -8,7 +8,7 @@ from torch import Tensor
 from apex._ops.autograd import gradients_through, use_backward_kernel
 from apex._ops.gate import kernels, use_kernel
 from apex._ops.group_norm.twin import group_norm_torch, in_layout, instance_norm_torch, is_channels_last
-from apex._ops.torch_private import is_plain_eager
+from apex._ops.torch_private import bare_apply, is_plain_eager
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours, unless the twin
 # has to add casts or layout copies to it.
@@ -80,7 +80,7 @@ def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: i
     channels_last = not x.is_contiguous() and (
         x.is_contiguous(memory_format=torch.channels_last) or is_channels_last(x)
     )
-    return _GroupNorm.apply(
+    return _apply(
         x if channels_last else x.contiguous(),
         None if weight is None else weight.contiguous(),
         None if bias is None else bias.contiguous(),
@@ -104,7 +104,7 @@ class _GroupNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias, moments = ctx.saved_tensors
         groups, channels_last, eps, silu = ctx.options
-        if not use_backward_kernel(dy, x, weight, bias):
+        if not use_backward_kernel(dy):
             found = gradients_through(
                 lambda x, w, b: group_norm_torch(x, groups, w, b, eps, silu), (x, weight, bias), dy
             )
@@ -115,3 +115,6 @@ class _GroupNorm(torch.autograd.Function):
             dy, x = in_layout(dy, True), in_layout(x, True)
         backward = kernels("group_norm_backward").backward
         return *backward(dy, x, weight, bias, moments, *ctx.options, ctx.needs_input_grad), None
+
+
+_apply = bare_apply(_GroupNorm)

@@ -10,15 +10,13 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from apex._ops.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, backend, kernels, use_kernel
-from apex._ops.row_norm.settings import Output, Settings, settle
-from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_torch, row_norm_torch
-from apex._ops.torch_private import is_plain_eager
+from apex._ops.gate import PLAIN_TYPES, backend, use_kernel
+from apex._ops.row_norm.route import SMALL, Gradients, Route, route_for
+from apex._ops.row_norm.settings import Output, Settings, as_shape, settle
+from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_torch
+from apex._ops.torch_private import bare_apply, is_plain_eager
 
-# Below this many elements, PyTorch's operator has finished before Python could have launched ours.
-SMALL = 2**22
-
-Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+_PLAIN = (*PLAIN_TYPES, type(None))
 
 
 def row_norm(
@@ -34,8 +32,9 @@ def row_norm(
     autocast: bool = False,
 ) -> Tensor:
     """The differentiable norm of `x`: contiguous, and not a view. `Settings` explains the options."""
-    if type(x) not in PLAIN_TYPES or not is_plain_eager() or x.is_nested:
-        options = (shape, eps, centred, output, memory_efficient, one_plus, autocast)
+    is_plain = type(x) in PLAIN_TYPES and type(weight) in _PLAIN and type(bias) in _PLAIN
+    if not (is_plain and is_plain_eager()) or x.is_nested:
+        options: Any = (shape, eps, centred, output, memory_efficient, one_plus, autocast)
         if isinstance(x, Proxy):  # torch.fx records the call whole, as it does torch.nn's layers
             return x.tracer.create_proxy("call_function", row_norm, (x, weight, bias, *options), {})
         return row_norm_torch(x, weight, bias, settle(x, weight, bias, *options))
@@ -52,26 +51,24 @@ def row_norm(
         if centred:
             return torch.layer_norm(x, shape, weight, bias, eps)
         return torch.rms_norm(x.contiguous(), shape, weight, eps)
-    settings = settle(x, weight, bias, shape, eps, centred, output, memory_efficient, one_plus, autocast)
-    keeps_output = memory_efficient and torch.is_grad_enabled()
-    on_kernel = size > 0 and use_kernel(x, weight, bias, small=size < SMALL and not keeps_output)
-    if keeps_output and size:
-        return _RowNorm.apply(x, weight, bias, settings, on_kernel)[0]
-    if not on_kernel:
-        return row_norm_torch(x, weight, bias, settings)
+    options = (shape if type(shape) is torch.Size else as_shape(shape), float(eps), centred, output, memory_efficient)
+    route = route_for(x, weight, bias, (*options, one_plus, autocast))
     if torch.is_grad_enabled():
-        return _RowNorm.apply(x, weight, bias, settings, True)
-    return _forward_kernel(x, weight, bias, settings)[0]
+        if memory_efficient and size:
+            return _apply(x, weight, bias, route)[0]
+        if route.on_kernel:
+            return _apply(x, weight, bias, route)
+    elif route.on_kernel:
+        return route.forward(x, weight, bias)[0]
+    return row_norm_torch(x, weight, bias, route.settings)
 
 
 def row_norm_forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """y, and flat statistics: the mean (None for RMS norm) and the reciprocal standard deviation. No autograd."""
-    if x.numel() and use_kernel(x, weight, bias):
-        return _forward_kernel(x, weight, bias, settings)
     with torch.no_grad():
-        return row_norm_forward_torch(x, weight, bias, settings)
+        return Route.once(x, weight, bias, settings).forward(x, weight, bias)
 
 
 def row_norm_backward(
@@ -95,8 +92,8 @@ def row_norm_backward(
         if statistic is not None and statistic.numel() != rows:
             raise RuntimeError(f"{name} has {statistic.numel()} elements, but the input has {rows} rows.")
     if saved.numel() and use_kernel(dy, saved, weight, bias, mean, rstd):
-        mean = None if mean is None else mean.float().contiguous()
-        return _backward_kernel(dy, saved, weight, bias, mean, rstd.float().contiguous(), settings, True)
+        mean = None if mean is None else mean.float()
+        return Route(settings, True).backward(dy, saved, weight, bias, mean, rstd.float(), True)
     with torch.no_grad():
         return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings)
 
@@ -114,16 +111,16 @@ def norm_in_function(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | 
     """The body of a Function's `forward`, with the arguments of `row_norm`. Without a `ctx`, it is `row_norm`."""
     if ctx is None:
         return row_norm(x, weight, bias, *options)
-    settings = settle(x, weight, bias, *options)
-    return fresh(_forward_and_save(ctx, x, weight, bias, settings, x.numel() > 0 and use_kernel(x, weight, bias))[0])
+    route = Route.once(x, weight, bias, settle(x, weight, bias, *options))
+    return fresh(_forward_and_save(ctx, x, weight, bias, route)[0])
 
 
 def backward_from_context(ctx: Any, dy: Tensor, drstd: Tensor | None = None, parameters: bool = True) -> Gradients:
     """The body of its `backward`. `parameters` says whether their gradients are wanted."""
     saved, weight, bias, mean, rstd = ctx.saved_tensors
-    settings = ctx.settings
-    if ctx.on_kernel and drstd is None and use_backward_kernel(dy):
-        return _backward_kernel(dy, saved, weight, bias, mean, rstd, settings, parameters)
+    route, settings = ctx.route, ctx.route.settings
+    if route.on_kernel and drstd is None and use_backward_kernel(dy):
+        return route.backward(dy, saved, weight, bias, mean, rstd, parameters)
     if torch.is_grad_enabled() and not settings.memory_efficient:
         found: Any = gradients_through(lambda x, w, b: row_norm_torch(x, w, b, settings), (saved, weight, bias), dy)
         return found
@@ -134,11 +131,9 @@ class _RowNorm(torch.autograd.Function):
     """When memory efficient it also returns rstd: with x gone, a second derivative must flow back through that."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, on_kernel: bool
-    ) -> Any:
-        y, rstd = _forward_and_save(ctx, x, weight, bias, settings, on_kernel)
-        if not settings.memory_efficient:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, route: Route) -> Any:
+        y, rstd = _forward_and_save(ctx, x, weight, bias, route)
+        if not route.settings.memory_efficient:
             return y
         ctx.set_materialize_grads(False)
         return y, rstd
@@ -147,62 +142,19 @@ class _RowNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, drstd: Tensor | None = None) -> Any:
         if dy is None:
             dy = torch.zeros_like(ctx.saved_tensors[0])
-        return *backward_from_context(ctx, dy, drstd, True in ctx.needs_input_grad[1:]), None, None
+        return *backward_from_context(ctx, dy, drstd, True in ctx.needs_input_grad[1:]), None
+
+
+_apply = bare_apply(_RowNorm)
 
 
 def _forward_and_save(
-    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, on_kernel: bool
+    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, route: Route
 ) -> tuple[Tensor, Tensor]:
-    y, mean, rstd = (_forward_kernel if on_kernel else row_norm_forward_torch)(x, weight, bias, settings)
-    ctx.settings, ctx.on_kernel = settings, on_kernel
-    if settings.memory_efficient:
+    y, mean, rstd = route.forward(x, weight, bias)
+    ctx.route = route
+    if route.settings.memory_efficient:
         ctx.save_for_backward(y, weight, bias, None, rstd)
     else:
         ctx.save_for_backward(x, weight, bias, mean, rstd)
     return y, rstd
-
-
-def _forward_kernel(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    return kernels("row_norm_forward").forward(
-        x.contiguous(),
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        settings.shape,
-        settings.eps,
-        settings.centred,
-        settings.one_plus,
-        settings.round_to,
-        settings.output_dtype,
-    )
-
-
-def _backward_kernel(
-    dy: Tensor,
-    saved: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    rstd: Tensor,
-    settings: Settings,
-    parameters: bool,
-) -> Gradients:
-    return kernels("row_norm_backward").backward(
-        dy.contiguous(),
-        saved.contiguous(),
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        mean,
-        rstd,
-        settings.shape,
-        settings.least_gain if settings.memory_efficient else None,
-        settings.centred,
-        settings.one_plus,
-        settings.round_to,
-        (
-            settings.input_dtype,
-            weight.dtype if parameters and weight is not None else None,
-            bias.dtype if parameters and bias is not None else None,
-        ),
-    )
