@@ -64,7 +64,8 @@ def by_offsets(request, device, monkeypatch):
         return (out,)
 
     def backward(grad, qkv, results, offsets, longest, dropout, scale):
-        found = torch.func.vjp(lambda x: formula(x, offsets.tolist()), qkv.float())[1](grad.float())[0].to(qkv.dtype)
+        starts = offsets.tolist()
+        found = torch.func.vjp(lambda x: formula(x, starts), qkv.float())[1](grad.float())[0].to(qkv.dtype)
         found[offsets[-1] :] = torch.nan
         return found.unbind(1)
 
