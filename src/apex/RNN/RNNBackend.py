@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.recurrent import FUSED, fused_stack, lstm_step, pack_for_cudnn
+from apex.RNN import _fused
 from apex.RNN._cell import RNNCell, State, check_positive
 
 __all__ = ["RNNCell", "bidirectionalRNN", "stackedRNN"]
@@ -38,11 +38,15 @@ class _Container(nn.Module):
             rnn.detach_hidden()
 
     def init_inference(self, bsz: int) -> None:
+        """Another name for `reset_hidden`."""
         self.reset_hidden(bsz)
 
 
 class stackedRNN(_Container):
-    """`inputRNN` is a list of `num_layers` cells, or one cell, which becomes layer 0 and the model for the rest."""
+    """Layers of cells, each fed the first state of the one below, with dropout between them in training.
+
+    `inputRNN` is a list of `num_layers` cells, or one cell, which becomes layer 0 and the model for the rest.
+    """
 
     def __init__(
         self, inputRNN: RNNCell | Sequence[RNNCell], num_layers: int = 1, dropout: float = 0, batch_first: bool = False
@@ -64,11 +68,7 @@ class stackedRNN(_Container):
 
     def flatten_parameters(self) -> None:
         """As in `nn.LSTM`: lay the weights out so that cuDNN need not copy them at each call. `.to()` does this."""
-        cells = list(self.rnns)
-        if _fit_one_operator(cells) and all(type(w) is nn.Parameter and w.is_cuda for w in _weights(cells)):
-            first = cells[0]
-            sizes = (first.input_size, first.hidden_size, first.output_size)
-            pack_for_cudnn(first.cell, _weights(cells), sizes, len(cells), first.b_ih is not None)
+        _fused.pack(list(self.rnns))
 
     _after_amp_cast = flatten_parameters  # amp casts one module at a time, without `_apply`
 
@@ -92,20 +92,21 @@ class stackedRNN(_Container):
             raise ValueError(f"input {found}, but must be a tensor of ({layout}, {cells[0].input_size}).")
         x = input.transpose(0, 1) if self.batch_first else input
         x = x.flip(0) if reverse else x
+        steps, batch, _ = x.shape
         dropout = float(self.dropout) if self.training else 0.0
         history: list[list[State]] = []  # [t][layer]
-        if x.shape[0] == 0:
-            self.init_hidden(x.shape[1])
-            output = x.new_zeros(0, x.shape[1], cells[-1].output_size)
-        elif not collect_hidden and x.shape[1] and _fit_one_operator(cells):
-            output = _run_fused(cells, x, dropout)
+        if steps == 0:
+            self.init_hidden(batch)
+            output = x.new_zeros(0, batch, cells[-1].output_size)
+        elif not collect_hidden and batch and (names := _fused.weight_names(cells)):
+            output = _fused.run(cells, names, x, dropout)
         else:
             # A cell that serves as several layers has one state, so all layers must finish a step before the next.
             pieces = [x] if len(set(cells)) == len(cells) else x.split(1)
             history = [step for piece in pieces for step in _run_layer_by_layer(cells, piece, dropout)]
             output = torch.stack([step[-1][0] for step in history])
 
-        states = range(min(cell.n_hidden_states for cell in cells))
+        states = range(min([cell.n_hidden_states for cell in cells]))
         hidden: list[Any]
         if collect_hidden:
             hidden = [[[layer[s] for layer in step] for step in history[:: -1 if reverse else 1]] for s in states]
@@ -145,36 +146,3 @@ def _run_layer_by_layer(cells: list[RNNCell], x: Tensor, dropout: float) -> list
     for cell in cells[1:]:
         layers.append(cell._run(F.dropout(torch.stack([state[0] for state in layers[-1]]), dropout)))
     return [list(step) for step in zip(*layers)]
-
-
-def _fit_one_operator(cells: list[RNNCell]) -> bool:
-    first = cells[0]
-    narrows = first.cell is lstm_step and first.output_size < first.hidden_size
-    if not any(first.cell is step for step in FUSED) or not (narrows or first.output_size == first.hidden_size):
-        return False
-    kinds = {(c.cell is first.cell, c.hidden_size, c.output_size, c.b_ih is None, c.b_hh is None) for c in cells}
-    return (
-        len(kinds) == 1
-        and len(set(cells)) == len(cells)
-        and (first.b_ih is None) == (first.b_hh is None)
-        and all(cell.input_size == first.output_size for cell in cells[1:])
-        and all(cell._is_plain() for cell in cells)
-    )
-
-
-def _weights(cells: list[RNNCell]) -> list[Tensor]:
-    """In the order of `nn.LSTM`."""
-    first = cells[0]
-    names = ["w_ih", "w_hh"] + ["b_ih", "b_hh"] * (first.b_ih is not None)
-    names += ["w_ho"] * (first.output_size != first.hidden_size)
-    return [getattr(cell, name) for cell in cells for name in names]
-
-
-def _run_fused(cells: list[RNNCell], x: Tensor, dropout: float) -> Tensor:
-    for cell in cells:
-        cell._prepare(x)
-    states = [torch.stack(layers) for layers in zip(*(cell.hidden for cell in cells))]
-    output, *last = fused_stack(cells[0].cell, x, states, _weights(cells), cells[0].b_ih is not None, dropout)
-    for layer, cell in enumerate(cells):
-        cell._hold([state[layer] for state in last])
-    return output

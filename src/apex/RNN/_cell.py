@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex._ops.module_internals import backward_hooks, forward_hooks, forward_pre_hooks
-from apex._ops.recurrent import gru_step
+from apex._ops.recurrent import gru_step, weight_of
 from apex.reparameterization import Reparameterization
 
 State = tuple[Tensor, ...]
@@ -72,22 +72,24 @@ class RNNCell(nn.Module):
         like, states = self._any_parameter(), []
         for index, state in enumerate(self.hidden):
             shape = (bsz, self.hidden_size if index else self.output_size)
-            if state is None or state.shape[0] != bsz:
+            if state is None or (found := state.shape)[0] != bsz:
                 state = like.new_zeros(shape)
-            elif state.shape != shape:
-                raise ValueError(f"hidden[{index}] has shape {tuple(state.shape)}, but must have {shape}.")
+            elif found != shape:
+                raise ValueError(f"hidden[{index}] has shape {tuple(found)}, but must have {shape}.")
             states.append(state if state.dtype is like.dtype and state.device == like.device else state.to(like))
         self._hold(states)
 
     def reset_hidden(self, bsz: int) -> None:
+        """Start from zeros."""
         self.hidden = [None] * self.n_hidden_states
         self.init_hidden(bsz)
 
     def detach_hidden(self) -> None:
         """Keep the state's values, and cut it from the autograd graph."""
-        if any(state is None for state in self.hidden):
+        detached = [state.detach() for state in self.hidden if state is not None]
+        if len(detached) < len(self.hidden):
             raise RuntimeError("there is no hidden state to detach yet. Call the module or init_hidden first.")
-        self._hold([state.detach() for state in self.hidden])
+        self._hold(detached)
 
     def forward(self, input: Tensor) -> State:
         """One step on (B, input_size). Returns the new states."""
@@ -111,8 +113,10 @@ class RNNCell(nn.Module):
         """Whether nobody waits for a call at each step. Reparameterizations need only one for each sequence."""
         if type(self).forward is not RNNCell.forward or "forward" in vars(self):
             return False
-        only_weights = all(isinstance(hook, Reparameterization) for hook in forward_pre_hooks(self))
-        return only_weights and not forward_hooks(self) and not backward_hooks(self)
+        for hook in forward_pre_hooks(self):
+            if not isinstance(hook, Reparameterization):
+                return False
+        return not (forward_hooks(self) or backward_hooks(self))
 
     def _prepare(self, sequence: Tensor) -> None:
         for hook in forward_pre_hooks(self):
@@ -126,7 +130,7 @@ class RNNCell(nn.Module):
             yield (state := self._projected((new,) if isinstance(new, Tensor) else tuple(new)))
 
     def _hold(self, states: list[Tensor]) -> None:
-        object.__setattr__(self, "hidden", states)  # nn.Module's own takes as long as a small operator
+        self.__dict__["hidden"] = states  # nn.Module's `__setattr__` takes as long as a small operator
 
     def _held(self) -> State:
         """Autograd refuses tensors that were made in inference mode, so those are copied."""
@@ -143,7 +147,8 @@ class RNNCell(nn.Module):
 
     def _any_parameter(self) -> Tensor:
         """A computed weight may date from before a `.to()`, and DataParallel's replicas have no parameters."""
-        return weight if isinstance(weight := self.w_ih, nn.Parameter) else next(self.parameters(), weight)
+        weight = weight_of(self, "w_ih")
+        return weight if isinstance(weight, nn.Parameter) else next(self.parameters(), weight)
 
     def _drawn(self, *shape: int) -> Tensor:
         return self._draw(nn.Parameter(torch.empty(shape)))

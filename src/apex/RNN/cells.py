@@ -26,6 +26,8 @@ def mLSTMCell(
 
 
 class mLSTMRNNCell(RNNCell):
+    """A layer that steps by `mLSTMCell`: an LSTM's parameters and states, and also `w_mih` and `w_mhh`."""
+
     def __init__(self, input_size: int, hidden_size: int, bias: bool = False, output_size: int | None = None) -> None:
         super().__init__(4, input_size, hidden_size, mLSTMCell, 2, bias, output_size)
         self.w_mih = self._drawn(self.output_size, input_size)

@@ -14,6 +14,7 @@ Stack = stackedRNN | bidirectionalRNN
 def toRNNBackend(
     inputRNN: RNNCell, num_layers: int, bidirectional: bool = False, dropout: float = 0, batch_first: bool = False
 ) -> Stack:
+    """`num_layers` cells like `inputRNN`, as a `stackedRNN` or a `bidirectionalRNN`."""
     return (bidirectionalRNN if bidirectional else stackedRNN)(inputRNN, num_layers, dropout, batch_first)
 
 

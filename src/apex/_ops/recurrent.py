@@ -64,10 +64,13 @@ def fused_stack(
     # cuDNN has a backward only for a forward that it was told is training.
     is_training = dropout > 0 or torch.is_grad_enabled()
     options = (has_bias, states[0].shape[0], dropout, is_training, False, False)
+    arguments = (x, states if step is lstm_step else states[0], weights, *options)
+    if _looks_packed(weights) if x.is_cuda else states[0].shape == states[-1].shape:
+        return FUSED[step](*arguments)  # there is no warning to filter
     # cuDNN packs weights at each call if need be, as it must those from weight norm or autocast.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "RNN module weights are not part|LSTM with projections is not supported")
-        return FUSED[step](x, states if step is lstm_step else states[0], weights, *options)
+        return FUSED[step](*arguments)
 
 
 def pack_for_cudnn(step: Any, weights: list[Tensor], sizes: tuple[int, int, int], layers: int, has_bias: bool) -> None:
@@ -78,6 +81,18 @@ def pack_for_cudnn(step: Any, weights: list[Tensor], sizes: tuple[int, int, int]
     for name, weight in zip(dict(borrower.named_parameters()), weights, strict=True):
         setattr(borrower, name, weight)
     borrower.flatten_parameters()
+
+
+def weight_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, without its slow way round through `nn.Module.__getattr__` for parameters."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
+
+
+def _looks_packed(weights: list[Tensor]) -> bool:
+    """The first begins a buffer, and the others lie inside one. A computed or copied weight has its own."""
+    first, *others = weights
+    return type(first) is nn.Parameter and not first.storage_offset() and all(map(Tensor.storage_offset, others))
 
 
 def _all_to(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
