@@ -87,6 +87,9 @@ def test_a_buffers_tensors_alias_it_and_stay_usable_in_backward():
     for call in (lambda: buffer.add(x.half()[:0]), lambda: memory.allocate_mem_buff("b", 1, torch.float32, False)):
         with pytest.raises(AssertionError, match="'b'"):
             call()
+    assert memory.get_mem_buff("b") is buffer
+    with pytest.raises(KeyError, match="allocate_mem_buff"):
+        memory.get_mem_buff("c")
 
 
 def test_a_ring_refuses_a_buffer_in_use():

@@ -272,3 +272,19 @@ def test_copies_keep_their_tags(duplicate):
         assert duplicate(kind(4, sequence_parallel_enabled=True)).bias.sequence_parallel_enabled
     with pytest.raises(AssertionError, match="already has"):
         tensor_parallel.set_tensor_model_parallel_attributes(row.weight, True, 0, 1)
+
+
+def assigned(module):
+    module.load_state_dict({name: value.clone() for name, value in module.state_dict().items()}, assign=True)
+    return module
+
+
+@pytest.mark.parametrize("replace", [assigned, lambda module: module.to("meta").to_empty(device="cpu")])
+def test_new_parameters_take_over_the_tags(replace):
+    pretend(tensor=(2, 1))
+    split = {"sequence_parallel_enabled": True}
+    norms = [kind(4, **split) for kind in (layers.FusedLayerNorm, layers.MixedFusedLayerNorm, layers.FastLayerNorm)]
+    model = torch.nn.Sequential(Column(2, 4, **WHOLE), Row(4, 2, input_is_parallel=True, **split, **WHOLE), *norms)
+    before = [(parameter, dict(vars(parameter))) for parameter in model.parameters()]
+    for parameter, (old, tags) in zip(replace(model).parameters(), before, strict=True):
+        assert parameter is not old and tags and vars(parameter) == tags

@@ -35,6 +35,19 @@ def test_the_random_sampler_covers_an_epoch_and_resumes(total, size, ranks, skip
     assert batches(skipped % steps * size * ranks, ranks - 1) == batches(0, ranks - 1)[skipped % steps :]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_random_sampler_goes_on_when_a_batch_straddles_two_epochs(rank):
+    def sampler(consumed, size):
+        return MegatronPretrainingRandomSampler(24, consumed, size, rank, 2)
+
+    first, second = ([index for (index,) in sampler(consumed, 1)] for consumed in (0, 24))
+    grown = sampler(8, 3)  # after two batches of 2 on each rank
+    assert list(grown) == [first[4:7], first[7:10]]
+    assert list(grown) == [first[10:] + second[:1], second[1:4], second[4:7], second[7:10]]
+    assert (grown.consumed_samples, grown.epoch) == (44, 1)
+    assert list(sampler(26, 3)) == [second[1:4], second[4:7], second[7:10]]
+
+
 @pytest.mark.parametrize("kind", [MegatronPretrainingSampler, MegatronPretrainingRandomSampler])
 def test_a_new_batch_size_holds_from_the_next_batch(kind):
     sampler = kind(24, 0, 2, 1, 2)
@@ -58,6 +71,8 @@ def test_ramps():
     for bad in ([4, 3, 20], [12, 2, 20], [4, 0, 20], [4, 2, -1], [4, 2]):
         with pytest.raises(AssertionError):
             calculator(0, bad, 8, 2, 1)
+    with pytest.raises(TypeError, match=r"data_parallel_size is 2\.0"):
+        calculator(0, None, 8, 2, 4 / 2)
 
 
 def test_callers_may_replace_the_calculator():
@@ -119,6 +134,8 @@ def test_timers_on_a_mock_clock(monkeypatch, capsys):
         timers("step").start()
     clock.return_value = 4.0
     timers("step").stop()
+    with pytest.raises(KeyError, match="no timer named 'stop'"):
+        timers.log(["step", "stop"])
     timers.log(["step"])
     assert (capsys.readouterr().out, timers("step").elapsed()) == ("time (ms) | step: 4000.00\n", 0)
 

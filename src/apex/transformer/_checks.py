@@ -1,12 +1,17 @@
-"""Checks of sizes. They raise AssertionError, which is what callers of NVIDIA Apex catch."""
+"""Checks of sizes. A wrong size raises AssertionError, which is what callers of NVIDIA Apex catch."""
 
 import operator
 
 
 def positive(name: str, value: int) -> int:
-    if operator.index(value) < 1:
+    """`value` as a plain int, which must be 1 or more."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer.") from None
+    if count < 1:
         raise AssertionError(f"{name} is {value}, but must be at least 1.")
-    return operator.index(value)
+    return count
 
 
 def share_of(name: str, size: int, parts: int, parts_name: str = "the tensor parallel size") -> int:

@@ -26,6 +26,7 @@ class Pending(NamedTuple):
 
 
 def tensor_group() -> dist.ProcessGroup:
+    """The group, which must be as large as a setter may have said."""
     group, size = (
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_tensor_model_parallel_world_size(),

@@ -9,4 +9,5 @@ def get_transformer_logger(name: str) -> logging.Logger:
 
 
 def set_logging_level(verbosity: int | str) -> None:
+    """Set the level of the logger `apex`, which all of ours inherit."""
     logging.getLogger("apex").setLevel(verbosity)

@@ -7,6 +7,8 @@ from apex.transformer._checks import positive, share_of
 
 
 class NumMicroBatchesCalculator(abc.ABC):
+    """`get()` is the current global batch size // (micro batch size · data parallel size)."""
+
     num_micro_batches: int
     current_global_batch_size: int
     micro_batch_size: int
@@ -23,6 +25,8 @@ class NumMicroBatchesCalculator(abc.ABC):
 
 
 class ConstantNumMicroBatches(NumMicroBatchesCalculator):
+    """For a global batch that keeps its size, which micro batch size · data parallel size must divide."""
+
     def __init__(self, global_batch_size: int, micro_batch_size: int, data_parallel_size: int) -> None:
         self.num_micro_batches = _count(global_batch_size, micro_batch_size, data_parallel_size)
         self.current_global_batch_size, self.micro_batch_size = global_batch_size, micro_batch_size

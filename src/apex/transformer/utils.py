@@ -8,6 +8,7 @@ from apex.transformer._collectives import gather_rows, own_piece
 
 
 def ensure_divisibility(numerator: int, denominator: int) -> None:
+    """Raise AssertionError if the division leaves a remainder."""
     divide(numerator, denominator)
 
 

@@ -71,17 +71,26 @@ class MegatronPretrainingSampler(_Sampler):
 
 
 class MegatronPretrainingRandomSampler(_Sampler):
-    """Gives each rank a fixed stretch of the samples, shuffled anew in each epoch. Counts what it yields."""
+    """Gives each rank a fixed stretch of the samples, shuffled anew in each epoch. Counts what it yields.
+
+    An iteration ends with the epoch's last whole batch. Samples that are left over, as after a change of the batch
+    size, start the next one.
+    """
 
     def __iter__(self) -> Iterator[list[int]]:
         stretch = self.total_samples // self._block * self.local_minibatch_size
         if not stretch:
             raise AssertionError(f"total_samples is {self.total_samples}, less than one batch of {self._block}.")
         self.epoch, consumed = divmod(self.consumed_samples, stretch * self.data_parallel_size)
-        order = torch.randperm(stretch, generator=torch.Generator().manual_seed(self.epoch), device="cpu")
-        order += self.data_parallel_rank * stretch
-        position = consumed // self.data_parallel_size
-        while (end := position + self.local_minibatch_size) <= stretch:
+        order, position = self._shuffled(stretch)[consumed // self.data_parallel_size :], 0
+        if len(order) < self.local_minibatch_size:  # or the count would never reach the next epoch
+            self.epoch += 1
+            order = torch.cat([order, self._shuffled(stretch)])
+        while (end := position + self.local_minibatch_size) <= len(order):
             self.consumed_samples += self._block
             yield order[position:end].tolist()
             position = end
+
+    def _shuffled(self, stretch: int) -> torch.Tensor:
+        order = torch.randperm(stretch, generator=torch.Generator().manual_seed(self.epoch), device="cpu")
+        return order + self.data_parallel_rank * stretch

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.autograd import GatedFunction
-from apex._ops.precision import autocast_dtype
+from apex._ops.operands import follow_autocast
 from apex._ops.scaled_softmax import Scale, backward_from_context, forward_into_context, future_mask, scaled_softmax
 from apex.transformer.enums import AttnMaskType
 
@@ -70,24 +70,17 @@ class GenericScaledMaskedSoftmax(ScaledMaskedSoftmax):
 
 def scaled_upper_triang_masked_softmax(inputs: Tensor, _: object, scale: Scale) -> Tensor:
     """The causal softmax of (batch, heads, length, length) scores. Follows autocast."""
-    return scaled_softmax(_follow_autocast(inputs), None, scale, True)
+    return scaled_softmax(follow_autocast(inputs), None, scale, True)
 
 
 def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
     """The softmax of (batch, heads, queries, keys) scores, hiding keys where `mask` is 1. Follows autocast."""
-    return scaled_softmax(_follow_autocast(inputs), mask, scale, False)
+    return scaled_softmax(follow_autocast(inputs), mask, scale, False)
 
 
 def generic_scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
     """The same as `scaled_masked_softmax`."""
     return scaled_masked_softmax(inputs, mask, scale)
-
-
-def _follow_autocast(inputs: Tensor) -> Tensor:
-    dtype = autocast_dtype(inputs)
-    if dtype is None or inputs.dtype == torch.float64 or not inputs.is_floating_point():
-        return inputs
-    return inputs.to(dtype)
 
 
 class FusedScaleMaskSoftmax(torch.nn.Module):

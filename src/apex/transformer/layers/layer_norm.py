@@ -2,25 +2,22 @@
 
 from typing import Any
 
-from torch import nn
-
 from apex import normalization
 from apex.contrib import layer_norm
 from apex.normalization.fused_layer_norm import Shape
+from apex.transformer._tagged import TaggedModule
 
 
-class _Marked(nn.Module):
+class _Marked(TaggedModule):
     def _mark(self, sequence_parallel_enabled: bool) -> None:
         marked: list[Any] = [self, *self.parameters(recurse=False)]
         for item in marked:
             item.sequence_parallel_enabled = sequence_parallel_enabled
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._mark(state["sequence_parallel_enabled"])  # deepcopy drops a parameter's attributes
-
 
 class FusedLayerNorm(normalization.FusedLayerNorm, _Marked):
+    """`apex.normalization.FusedLayerNorm`, with `sequence_parallel_enabled` on itself and its parameters."""
+
     def __init__(
         self,
         normalized_shape: Shape,
@@ -35,6 +32,8 @@ class FusedLayerNorm(normalization.FusedLayerNorm, _Marked):
 
 
 class MixedFusedLayerNorm(normalization.MixedFusedLayerNorm, _Marked):
+    """`apex.normalization.MixedFusedLayerNorm`, with `sequence_parallel_enabled` on itself and its parameters."""
+
     def __init__(
         self, normalized_shape: Shape, eps: float = 1e-5, *, sequence_parallel_enabled: bool = False, **kwargs: Any
     ) -> None:
@@ -43,6 +42,8 @@ class MixedFusedLayerNorm(normalization.MixedFusedLayerNorm, _Marked):
 
 
 class FastLayerNorm(layer_norm.FastLayerNorm, _Marked):
+    """`apex.contrib.layer_norm.FastLayerNorm`, with `sequence_parallel_enabled` on itself and its parameters."""
+
     def __init__(
         self, hidden_size: int, eps: float = 1e-5, *, sequence_parallel_enabled: bool = False, **kwargs: Any
     ) -> None:

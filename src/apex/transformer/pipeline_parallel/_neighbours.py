@@ -14,6 +14,8 @@ Shape = Sequence[int]
 
 
 class Exchange(NamedTuple):
+    """A transfer under way, and the tensors that it fills."""
+
     transfer: Transfer
     activations: list[Tensor]
     gradients: list[Tensor]

@@ -9,16 +9,19 @@ from apex.transformer import parallel_state
 
 
 def is_last_rank() -> bool:
+    """Whether this is the highest global rank."""
     rank, world = rank_and_world()
     return rank == world - 1
 
 
 def print_rank_0(message: object) -> None:
+    """Print on global rank 0 only."""
     if rank_and_world()[0] == 0:
         print(message, flush=True)
 
 
 def print_rank_last(message: object) -> None:
+    """Print on the highest global rank only."""
     if is_last_rank():
         print(message, flush=True)
 

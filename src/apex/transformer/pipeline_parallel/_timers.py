@@ -68,5 +68,7 @@ class _Timers:
     def _read(self, names: Iterable[str], normalizer: float, reset: bool) -> list[tuple[str, float]]:
         if normalizer <= 0:
             raise AssertionError(f"normalizer is {normalizer}, but must be positive.")
-        timers = [self.timers[name] for name in names]  # an unknown name raises before any timer is reset
-        return [(timer.name, timer.elapsed(reset) / normalizer) for timer in timers]
+        names = list(names)
+        if unknown := [name for name in names if name not in self.timers]:
+            raise KeyError(f"there is no timer named {unknown[0]!r}, only {list(self.timers)}.")
+        return [(name, self.timers[name].elapsed(reset) / normalizer) for name in names]

@@ -39,6 +39,7 @@ def recv_forward(
     async_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """The previous stage's activation, or None on the first stage."""
     return _exchange(None, None, not is_pipeline_first_stage(), False, tensor_shape, dtype, async_comm, hints)[0]
 
 
@@ -49,6 +50,7 @@ def recv_backward(
     async_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """The next stage's gradient, or None on the last stage."""
     return _exchange(None, None, False, not is_pipeline_last_stage(), tensor_shape, dtype, async_comm, hints)[1]
 
 
@@ -61,6 +63,7 @@ def send_forward(
     async_comm: bool = False,
     **hints: Any,
 ) -> None:
+    """Send an activation to the next stage, if there is one."""
     if not is_pipeline_last_stage():
         _exchange(output_tensor, None, False, False, tensor_shape, dtype, async_comm, hints)
 
@@ -73,6 +76,7 @@ def send_backward(
     async_comm: bool = False,
     **hints: Any,
 ) -> None:
+    """Send a gradient to the previous stage, if there is one."""
     if not is_pipeline_first_stage():
         _exchange(None, input_tensor_grad, False, False, tensor_shape, dtype, async_comm, hints)
 
@@ -85,6 +89,7 @@ def send_forward_recv_backward(
     async_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """`send_forward` and `recv_backward` in one batch."""
     if is_pipeline_last_stage():
         return None
     return _exchange(output_tensor, None, False, True, tensor_shape, dtype, async_comm, hints)[1]
@@ -98,6 +103,7 @@ def send_backward_recv_forward(
     async_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """`send_backward` and `recv_forward` in one batch."""
     if is_pipeline_first_stage():
         return None
     return _exchange(None, input_tensor_grad, True, False, tensor_shape, dtype, async_comm, hints)[0]
@@ -113,6 +119,7 @@ def send_forward_recv_forward(
     overlap_p2p_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """Send an activation to the next rank and, if `recv_prev`, return the previous one's."""
     options = (tensor_shape, dtype, async_comm, hints, overlap_p2p_comm)
     activation, _, handles = _exchange(output_tensor, None, recv_prev, False, *options)
     return (activation, handles) if overlap_p2p_comm else activation
@@ -128,6 +135,7 @@ def send_backward_recv_backward(
     overlap_p2p_comm: bool = False,
     **hints: Any,
 ) -> Any:
+    """Send a gradient to the previous rank and, if `recv_next`, return the next one's."""
     options = (tensor_shape, dtype, async_comm, hints, overlap_p2p_comm)
     _, gradient, handles = _exchange(None, input_tensor_grad, False, recv_next, *options)
     return (gradient, handles) if overlap_p2p_comm else gradient
@@ -145,7 +153,7 @@ def send_forward_backward_recv_forward_backward(
     overlap_p2p_comm: bool = False,
     **hints: Any,
 ) -> Any:
-    """Returns (activation, gradient)."""
+    """The two functions above in one batch. Returns (activation, gradient)."""
     options = (tensor_shape, dtype, async_comm, hints, overlap_p2p_comm)
     result = _exchange(output_tensor, input_tensor_grad, recv_prev, recv_next, *options)
     return result if overlap_p2p_comm else result[:2]

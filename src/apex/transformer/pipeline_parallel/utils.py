@@ -50,6 +50,7 @@ def setup_microbatch_calculator(
     micro_batch_size: int,
     data_parallel_size: int,
 ) -> None:
+    """Make the process's calculator, once. `rampup_batch_size` is None, or [start, increment, samples]."""
     if _GLOBAL_NUM_MICROBATCHES_CALCULATOR is not None:
         raise AssertionError(
             "there is a microbatch calculator already. _reconfigure_microbatch_calculator replaces it."
@@ -77,18 +78,22 @@ def _calculator() -> NumMicroBatchesCalculator:
 
 
 def get_micro_batch_size() -> int:
+    """The number of samples in a microbatch."""
     return _calculator().micro_batch_size
 
 
 def get_num_microbatches() -> int:
+    """The number of microbatches that a replica now runs in a step."""
     return _calculator().get()
 
 
 def get_current_global_batch_size() -> int:
+    """The number of samples that all replicas together now take in a step."""
     return _calculator().get_current_global_batch_size()
 
 
 def update_num_microbatches(consumed_samples: int, consistency_check: bool = True) -> None:
+    """Let a ramp-up follow `consumed_samples`. With `consistency_check`, a batch that does not divide raises."""
     _calculator().update(consumed_samples, consistency_check)
 
 
@@ -121,12 +126,14 @@ def _set_timers() -> None:
 
 
 def get_timers() -> _Timers:
+    """The stopwatches that `_set_timers` made. `timers(name)` has `start`, `stop` and `elapsed`."""
     if _GLOBAL_TIMERS is None:
         raise AssertionError("there are no timers. Call _set_timers first.")
     return _GLOBAL_TIMERS
 
 
 def listify_model(model: Any) -> list[nn.Module]:
+    """A list of chunks, from a single module too."""
     if isinstance(model, list):
         return model
     return list(model) if isinstance(model, tuple) else [model]
@@ -142,6 +149,7 @@ def unwrap_model(model: Any, module_instances: Any = (DistributedDataParallel,))
 
 
 def get_model_type(model: nn.Module) -> ModelType:
+    """The `model_type` of the unwrapped module, by default `encoder_or_decoder`."""
     return getattr(unwrap_model(model), "model_type", ModelType.encoder_or_decoder)
 
 

@@ -21,6 +21,7 @@ def param_is_not_tensor_parallel_duplicate(param: Tensor) -> bool:
 
 
 def set_tensor_model_parallel_attributes(tensor: Tensor, is_parallel: bool, dim: int, stride: int) -> None:
+    """Tag `tensor` as a shard, or not, along `dim`. It must have no such tag yet."""
     for name in DEFAULT_TAGS:
         if hasattr(tensor, name):
             raise AssertionError(f"the tensor already has {name}={getattr(tensor, name)}.")
@@ -29,11 +30,13 @@ def set_tensor_model_parallel_attributes(tensor: Tensor, is_parallel: bool, dim:
 
 
 def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    """Give `tensor` the tags that it lacks, as those of a tensor that is not sharded."""
     for name, default in DEFAULT_TAGS.items():
         setattr(tensor, name, getattr(tensor, name, default))
 
 
 def copy_tensor_model_parallel_attributes(destination_tensor: Tensor, source_tensor: Tensor) -> None:
+    """Copy the tags that the source has, as to a master weight."""
     for name in DEFAULT_TAGS:
         if hasattr(source_tensor, name):
             setattr(destination_tensor, name, getattr(source_tensor, name))

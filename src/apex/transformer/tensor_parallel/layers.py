@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from apex.transformer import parallel_state
 from apex.transformer._checks import share_of
 from apex.transformer._device import current_device
+from apex.transformer._tagged import TaggedModule
 from apex.transformer.tensor_parallel import mappings
 from apex.transformer.tensor_parallel._linear import linear_with_grad_accumulation_and_async_allreduce
 from apex.transformer.tensor_parallel._shards import (
@@ -35,7 +36,7 @@ __all__ = [
 ]
 
 
-class _ShardedLayer(nn.Module):
+class _ShardedLayer(TaggedModule):
     """Holds this rank's shard of a matrix whose two named sizes are `sizes`."""
 
     bias: Any
@@ -67,21 +68,6 @@ class _ShardedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"shard={tuple(self.weight.shape)}"
-
-    # deepcopy drops a parameter's attributes, and without its tags a shard would pass for a duplicate.
-
-    def __getstate__(self) -> dict[str, Any]:
-        tags = {
-            name: {key: value for key, value in vars(parameter).items() if isinstance(value, int)}
-            for name, parameter in self.named_parameters(recurse=False)
-        }
-        return {**super().__getstate__(), "_tags": tags}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        tags = state.pop("_tags", {})
-        super().__setstate__(state)
-        for name, parameter in self.named_parameters(recurse=False):
-            vars(parameter).update(tags.get(name, {}))
 
 
 class VocabParallelEmbedding(_ShardedLayer):

@@ -8,6 +8,8 @@ from apex.transformer._device import current_device
 
 
 class MemoryBuffer:
+    """Room for `numel` elements, which `add` fills from the front until `reset`. `track_usage` has no effect."""
+
     def __init__(self, name: str, numel: int, dtype: torch.dtype, track_usage: bool) -> None:
         self.name, self.numel, self.dtype, self.track_usage = name, numel, dtype, track_usage
         self.data = torch.empty(numel, dtype=dtype, device=current_device())
@@ -59,6 +61,7 @@ _buffers: dict[str, MemoryBuffer] = {}
 
 
 def allocate_mem_buff(name: str, numel: int, dtype: torch.dtype, track_usage: bool) -> MemoryBuffer:
+    """A new buffer, which `get_mem_buff` finds by its name."""
     if name in _buffers:
         raise AssertionError(f"there is a buffer named {name!r} already.")
     _buffers[name] = MemoryBuffer(name, numel, dtype, track_usage)
@@ -66,4 +69,7 @@ def allocate_mem_buff(name: str, numel: int, dtype: torch.dtype, track_usage: bo
 
 
 def get_mem_buff(name: str) -> MemoryBuffer:
+    """The buffer that `allocate_mem_buff` made under this name."""
+    if name not in _buffers:
+        raise KeyError(f"there is no buffer named {name!r}. Call allocate_mem_buff first.")
     return _buffers[name]

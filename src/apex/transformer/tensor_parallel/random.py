@@ -74,6 +74,7 @@ _tracker = CudaRNGStatesTracker()
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    """The process's one tracker."""
     return _tracker
 
 

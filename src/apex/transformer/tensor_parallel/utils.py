@@ -8,13 +8,14 @@ from apex.transformer._checks import share_of
 def split_tensor_along_last_dim(
     tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
 ) -> tuple[Tensor, ...]:
+    """Equal pieces: views, or with `contiguous_split_chunks` contiguous tensors."""
     length = share_of("the last dimension", tensor.size(-1), num_partitions, "num_partitions")
     pieces = tensor.split([length] * num_partitions, -1)
     return tuple(piece.contiguous() for piece in pieces) if contiguous_split_chunks else pieces
 
 
 class VocabUtility:
-    """A rank's first id, and the one after its last."""
+    """Both methods give the first id of a rank's share of the vocabulary, and the one after its last."""
 
     @staticmethod
     def vocab_range_from_per_partition_vocab_size(

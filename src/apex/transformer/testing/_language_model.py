@@ -17,7 +17,7 @@ from apex.transformer.tensor_parallel.layers import linear_with_grad_accumulatio
 
 @dataclass(frozen=True)
 class Config:
-    """With `dropout`, call `model_parallel_cuda_manual_seed` before training."""
+    """The sizes of a whole model. With `dropout`, call `model_parallel_cuda_manual_seed` before training."""
 
     vocab_size: int = 256
     max_sequence_length: int = 64
@@ -53,6 +53,8 @@ def _dropout(x: Tensor, config: Config, training: bool) -> Tensor:
 
 
 class Layer(nn.Module):
+    """x += attention(norm(x)), then x += mlp(norm(x)). Each is a column layer followed by a row layer."""
+
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         self.config, width = config, config.hidden_size

@@ -7,6 +7,8 @@ from apex.transformer.testing._language_model import Config, LanguageModel
 
 
 class BertModel(LanguageModel):
+    """This rank's part of a pre-norm encoder with two token types, whose head is tied to its embedding."""
+
     def __init__(self, config: Config, pre_process: bool = True, post_process: bool = True) -> None:
         super().__init__(config, pre_process, post_process)
         if pre_process:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 
 class Step(NamedTuple):
+    """The forward or backward of one microbatch through one chunk."""
+
     is_backward: bool
     chunk: int
     microbatch: int
@@ -88,6 +90,7 @@ class Schedule:
 
 @functools.lru_cache(maxsize=16)
 def timetable(schedule: Schedule, own_rank: int) -> tuple[Tick, ...]:
+    """The ticks in which `own_rank` runs or receives something."""
     waiting = [deque(schedule.turns(rank)) for rank in range(schedule.ranks)]
     arrived: set[tuple[int, Step]] = set()
     ticks = []
