@@ -96,6 +96,8 @@ def test_verbosity(verbosity, lines, capsys):
     ("options", "error", "message"),
     [
         ({"whitelist": [nn.Linear, nn.GRU]}, ValueError, "custom_layer_dict"),
+        ({"whitelist": nn.Linear}, TypeError, "whitelist is"),
+        ({"custom_layer_dict": [nn.GRU]}, TypeError, "custom_layer_dict is"),
         ({"mask_calculator": "m4n2"}, ValueError, "no mask pattern"),
         ({"mask_calculator": 3}, TypeError, "mask_calculator"),
         ({"disallowed_layer_names": "2"}, TypeError, "not the string"),

@@ -139,6 +139,15 @@ def test_masters_follow_a_permutation(name):
     )
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_state_that_missed_a_permutation_warns(steps, recwarn):
+    register(model := mlp())
+    train(model, optimizer := torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1), steps)
+    ASP.compute_sparse_masks()
+    ASP.init_optimizer_for_pruning(optimizer)
+    assert sum("belongs to other channels" in str(warning.message) for warning in recwarn) == steps
+
+
 def test_a_closures_gradients_are_masked_and_state_of_unknown_layout_stops_permutation():
     model = mlp()
     register(model, optimizer := torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3))

@@ -41,6 +41,7 @@ def prune(pruned: list[Pruned], calculator: Callable[[Tensor], Tensor]) -> None:
 
 @torch.no_grad()
 def restore(pruned: list[Pruned]) -> None:
+    """Put the stored values back, and fill the masks."""
     _add_stored_values(pruned)
     for entry in pruned:
         entry.mask.fill_(True)

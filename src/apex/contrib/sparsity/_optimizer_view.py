@@ -80,6 +80,8 @@ class OptimizerView:
 
 
 class Holdings:
+    """An optimizer's masters and state by the model's parameters, as tensors that can be changed in place."""
+
     def __init__(self) -> None:
         self.masters: dict[Tensor, Tensor] = {}
         self.state: dict[Tensor, list[Tensor]] = {}  # of the parameter's rank, and its size or 1 along each axis

@@ -22,6 +22,8 @@ _FOR_WIDER = {"strategy": "progressive channel swap", "progressive_search_time_l
 
 
 class Search(NamedTuple):
+    """A free run, and the places whose retained magnitude decides its order."""
+
     run: Run
     readers: list[Place]  # the input channels of pruned weights
 

@@ -62,9 +62,13 @@ def select(
     custom: Mapping[type, Iterable[str]],
     verbosity: int,
 ) -> list[Pruned]:
-    """Changes nothing."""
+    """The parameters to prune. It changes nothing, so a bad argument leaves no trace."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    if not isinstance(whitelist, Iterable):
+        raise TypeError(f"whitelist is {whitelist!r}, but must be a list of module types.")
+    if not isinstance(custom, Mapping):
+        raise TypeError(f"custom_layer_dict is {custom!r}, but must map module types to lists of parameter names.")
     table = {**_NAMES, **{kind: _strings("each value of custom_layer_dict", names) for kind, names in custom.items()}}
     kinds = (*whitelist, *custom)
     for kind in kinds:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from apex._ops.module_internals import hide_from_ddp
 from apex.contrib.sparsity import _masking
 from apex.contrib.sparsity._masked_step import MaskedStep
+from apex.contrib.sparsity._optimizer_view import OptimizerView
 from apex.contrib.sparsity._selection import DEFAULT_WHITELIST, Pruned, select
 from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.sparse_masklib import create_mask, find_pattern
@@ -23,7 +24,10 @@ class _Registration(NamedTuple):
 
 
 class ASP:
-    """Class methods on process-wide state: one model and one optimizer, until `reset`."""
+    """Prunes a model's weights, by default to 2 of every 4 input channels, and makes an optimizer keep them so.
+
+    It has only class methods, on process-wide state: one model and one optimizer, until `reset`.
+    """
 
     _registration: ClassVar[_Registration | None] = None
     _step: ClassVar[MaskedStep | None] = None
@@ -79,9 +83,8 @@ class ASP:
         cls._check_new(optimizer)
         cls._step = MaskedStep(optimizer, pruned)
         Permutation._optimizer = cls._step.view
-        if cls._step.view.sharded is not None and any(Permutation.get_permutation_stats()[:2]):
-            with cls._step.view.editing() as holdings:  # its masters may date from before the permutation
-                _masking.update_masters(holdings)
+        if any(Permutation.get_permutation_stats()[:2]):
+            _catch_up_with_permutation(cls._step.view)
         if cls._step.view.misses([entry.weight for entry in pruned]):
             warnings.warn(
                 "this optimizer holds none of the pruned weights. If you copy its tensors into the model after each "
@@ -159,6 +162,22 @@ class ASP:
             raise AssertionError("ASP already has an optimizer. Call ASP.reset() to start again.")
         if not callable(getattr(optimizer, "step", None)):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}, which has no step method.")
+
+
+def _catch_up_with_permutation(view: OptimizerView) -> None:
+    """For an optimizer that was hooked only afterwards. Its masters can follow the model, but its state cannot."""
+    with view.editing() as holdings:
+        if view.sharded is not None:  # other masters follow by themselves
+            _masking.update_masters(holdings)
+        # State that is the same everywhere, as before the first step, fits any order.
+        states = [state for own in holdings.state.values() for state in own if state.numel()]
+        is_stale = any((state != state.flatten()[0]).any() for state in states)
+    if is_stale:
+        warnings.warn(
+            "channels were permuted before ASP had this optimizer, so any state from earlier steps, such as momentum, "
+            "now belongs to other channels. Call init_optimizer_for_pruning before compute_sparse_masks.",
+            stacklevel=3,
+        )
 
 
 def _as_calculator(pattern: str | Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -21,7 +21,10 @@ SparseParameter = tuple[str, nn.Module, str, Tensor, Tensor, Tensor | None]
 
 
 class Permutation:
-    """Class methods on process-wide state, like `ASP`, which calls this from `compute_sparse_masks`."""
+    """Reorders channels so that 2:4 pruning keeps more magnitude, and the model computes what it did before.
+
+    It has only class methods on process-wide state, like `ASP`, which calls it from `compute_sparse_masks`.
+    """
 
     _sparse_parameters: ClassVar[Callable[[], Sequence[SparseParameter]] | None] = None
     _optimizer = OptimizerView(None)

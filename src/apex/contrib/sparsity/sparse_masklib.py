@@ -36,6 +36,7 @@ def create_mask(tensor: Tensor, pattern: str = "m4n2_1d", density: float = 0.5) 
 
 
 def find_pattern(name: str) -> Callable[[Tensor, float], Tensor]:
+    """The function of this module that has this name."""
     function = globals().get(name)
     if not callable(function):
         raise ValueError(
@@ -51,14 +52,17 @@ def fill(x: Tensor) -> float:
 
 
 def m4n2_1d(mat: Tensor, density: float) -> Tensor:
+    """Keep the 2 largest magnitudes of each run of 4 columns. `density` has no effect."""
     return mn_1d_best(mat, 4, 2)
 
 
 def m4n2_2d_greedy(mat: Tensor, density: float) -> Tensor:
+    """`mn_2d_greedy` for 2 of 4. `density` has no effect."""
     return mn_2d_greedy(mat, 4, 2)
 
 
 def m4n2_2d_best(mat: Tensor, density: float) -> Tensor:
+    """`mn_2d_best` for 2 of 4, so that the transpose is 2:4 too. `density` has no effect."""
     return mn_2d_best(mat, 4, 2)
 
 

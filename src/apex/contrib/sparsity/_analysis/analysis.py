@@ -17,6 +17,8 @@ from apex.contrib.sparsity._analysis.tracing import Trace, traces
 
 
 class Analysis(NamedTuple):
+    """The runs of channels that are free to move."""
+
     runs: list[Run]
     nodes: list[dict[str, Any]]  # of the first graph, for people to read
 

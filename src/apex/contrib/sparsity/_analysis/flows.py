@@ -65,6 +65,7 @@ def unknown() -> Flow:
 
 
 def tensor(value: Any) -> Flow:
+    """`value`, for a rule that holds only if it is a tensor."""
     if not isinstance(value, Flow):
         raise Unprovable
     return value

@@ -18,6 +18,7 @@ def cast(ledger: Ledger, input: Any, *settings: Any, **named: Any) -> Flow:
 
 
 def elementwise(ledger: Ledger, *operands: Any, **named: Any) -> Flow | Fact:
+    """Ties the axes that broadcasting pairs."""
     values = [*operands, *named.values()]
     if "out" in named:
         raise Unprovable
@@ -49,6 +50,7 @@ def reduction(ledger: Ledger, input: Any, dim: Any = None, keepdim: Any = False,
 
 
 def linear(ledger: Ledger, input: Any, weight: Any, bias: Any = None) -> Flow:
+    """Ties the input's features to the weight's columns. Its rows are the result's features."""
     x, (produced, read) = tensor(input), _matrix(weight)
     leading, (features,) = x.split(1)
     _read(ledger, features, read)
@@ -90,6 +92,7 @@ def convolution(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Flow:
+    """As `linear`, with the pixels pinned. Groups all take the same order, and their outputs cannot move."""
     x, (produced, read, *kernel) = tensor(input), tensor(weight).learn_rank(spatial + 2)
     only_settings(stride, padding, dilation)
     if type(groups) is not int or read.size is None:
@@ -115,6 +118,7 @@ def convolution(
 
 
 def pool(spatial: int, ledger: Ledger, input: Any, *settings: Any, **named: Any) -> Flow:
+    """An operation on the last `spatial` axes, which it pins. It treats the indices along all others alike."""
     only_settings(settings, named)
     if named.get("return_indices"):
         raise Unprovable

@@ -18,6 +18,8 @@ class Axis:
 
 
 class Place(NamedTuple):
+    """Where a run of channels begins in a parameter or buffer."""
+
     tensor: Tensor
     dim: int
     start: int
@@ -31,6 +33,8 @@ class Run(NamedTuple):
 
 
 class Ledger:
+    """Numbers the channels, and notes which must move together (ties), not at all (pins), or within a slice (cuts)."""
+
     def __init__(self) -> None:
         self._count = 0
         self._axes: dict[Tensor, list[Axis]] = {}

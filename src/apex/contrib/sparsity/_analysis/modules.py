@@ -31,6 +31,7 @@ class Layer(NamedTuple):
 
 
 def rule_for(module: nn.Module) -> Rule | None:
+    """None unless `module` is known to compute exactly what a class with a rule does."""
     if has_hooks(module) or nn.utils.parametrize.is_parametrized(module):
         return None
     return next((_RULES[kind] for kind in type(module).__mro__ if kind in _RULES and runs_as(module, kind)), None)

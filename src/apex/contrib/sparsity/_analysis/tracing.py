@@ -20,10 +20,12 @@ _METADATA = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "si
 
 
 class Untraceable(Exception):
-    pass
+    """There is no graph that shows all that the model does. The message gives the cause."""
 
 
 class Trace(NamedTuple):
+    """The graph of one way to call the model."""
+
     root: nn.Module  # holds the model as `model`, and the graph's constants
     graph: fx.Graph
     ranks: dict[str, int]  # of the inputs, where an example gave them

@@ -18,6 +18,8 @@ MOST_GROUPS = 2**24
 
 
 class Seed:
+    """What `Permutation.set_identical_seed` sets, and every search starts its own generator from."""
+
     value = 1
 
 

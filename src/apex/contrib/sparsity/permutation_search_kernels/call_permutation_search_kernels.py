@@ -20,6 +20,7 @@ def accelerated_search_for_good_permutation(
 
 
 def search(matrix: Any, options: Mapping[str, Any], report: Report) -> list[int]:
+    """The order that the strategy in `options` finds. It tells `report` how far it has come."""
     matrix, strategy = as_matrix(matrix), options.get("strategy", "exhaustive")
     if strategy == "exhaustive":
         return by_windows(matrix, options.get("stripe_group_size", 8), options.get("escape_attempts", 100), report)

@@ -22,6 +22,7 @@ def two_largest(runs: Tensor, dim: int) -> Tensor:
 
 
 def sum_in_float64(values: Tensor) -> float:
+    """The sum, taken on the CPU for a device that has no float64."""
     return float((values.cpu() if values.is_mps else values).sum(dtype=torch.float64))
 
 
