@@ -196,3 +196,12 @@ def test_bad_input_is_refused():
         with pytest.raises(error, match=message):
             call()
     assert x.eq(1).all()
+
+
+@pytest.mark.parametrize("trace", [lambda module: module, torch.fx.symbolic_trace])
+def test_the_frozen_norm_refuses_shapes_that_would_broadcast(trace):
+    norm, x = trace(FrozenBatchNorm2d(4)), torch.randn(2, 4, 3, 3)
+    assert torch.equal(norm(x), x)
+    for shape in ((4, 4), (2, 1, 3, 3), (2, 4, 4, 3, 3)):
+        with pytest.raises(RuntimeError, match=r"must be \(N, 4, H, W\)"):
+            norm(torch.ones(shape))

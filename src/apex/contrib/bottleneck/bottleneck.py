@@ -14,9 +14,11 @@ from apex._ops.collectives import rank_and_world
 from apex._ops.precision import autocast_off, compute_dtype
 from apex.contrib.bottleneck.halo_exchangers import HaloExchangerAllGather, HaloPadder
 
+torch.fx.wrap("_check_channels")  # it cannot be traced symbolically
+
 
 class FrozenBatchNorm2d(nn.Module):
-    """Batch norm with fixed statistics and no eps. All four tensors are buffers."""
+    """(x − running_mean) / sqrt(running_var) · weight + bias, in either mode. All four are buffers; there is no eps."""
 
     weight: Tensor
     bias: Tensor
@@ -37,7 +39,14 @@ class FrozenBatchNorm2d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = self.get_scale_bias(False)
+        _check_channels(x, scale.shape[1])
         return torch.addcmul(shift, x, scale)
+
+
+def _check_channels(x: Tensor, channels: int) -> None:
+    """Any other shape might broadcast, to a result of another size."""
+    if not torch.jit.is_tracing() and (x.dim() not in (3, 4) or x.shape[-3] != channels):
+        raise RuntimeError(f"x has shape {tuple(x.shape)}, but must be (N, {channels}, H, W).")
 
 
 class Bottleneck(nn.Module):

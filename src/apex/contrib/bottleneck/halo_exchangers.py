@@ -63,7 +63,7 @@ class HaloExchangerNoComm(_Exchanger):
 
 
 class HaloExchangerSendRecv(_Exchanger):
-    """Sends and receives on the default process group."""
+    """Swaps halos with the two neighbours, by sends and receives on the default process group."""
 
     comm: dist.ProcessGroup | None = None
 
@@ -88,7 +88,7 @@ class HaloExchangerSendRecv(_Exchanger):
 
 
 class HaloExchangerAllGather(HaloExchangerSendRecv):
-    """The same on the process group `comm`."""
+    """`HaloExchangerSendRecv` on the process group `comm`."""
 
     def __init__(self, ranks: Sequence[int], rank_in_group: int, comm: dist.ProcessGroup | None) -> None:
         self.comm = comm
@@ -106,6 +106,8 @@ class HaloExchangerPeer(HaloExchangerSendRecv):
 
 
 class HaloPadder:
+    """Pads a band with its neighbours' edges, which the exchanger `halo_ex` fetches, or with zeros at an end."""
+
     def __init__(self, halo_ex: Any) -> None:
         self.halo_ex = halo_ex
 
@@ -136,6 +138,7 @@ class _Exchange(torch.autograd.Function):
 
 
 def split_axis(y: Tensor, explicit_nhwc: bool, H_split: bool) -> int:
+    """The dimension of `y` along which the image is cut into bands."""
     if y.dim() != 4:
         raise RuntimeError(
             f"y has shape {tuple(y.shape)}, but must be {'(N, H, W, C)' if explicit_nhwc else '(N, C, H, W)'}."

@@ -9,7 +9,10 @@ from apex.contrib.bottleneck.halo_exchangers import HaloExchangerSendRecv, split
 
 
 class PeerHaloExchanger1d:
-    """It takes nothing from `peer_pool`, so the ranks may be on any nodes."""
+    """Fills a band's padding in place with its neighbours' edges, or with zeros at an end of the group.
+
+    It takes nothing from `peer_pool`, so the ranks may be on any nodes.
+    """
 
     def __init__(self, ranks: Sequence[int], rank_in_group: int, peer_pool: Any, half_halo: int) -> None:
         if half_halo < 0:
