@@ -62,6 +62,12 @@ def test_the_three_layouts(tmp_path):
     ]
 
 
+def test_spaces_may_surround_the_names_of_columns(tmp_path):
+    assert (
+        output(linear(tmp_path), "-c", " op, roofline").splitlines()[0] == "Op TFLOP/s GB/s Intensity Bound Efficiency"
+    )
+
+
 def test_a_number_that_does_not_fit_is_not_cut_into_another(tmp_path):
     trace = GpuTrace()
     trace.call("mm", (10**4, 10**4), (10**4, 10**4))

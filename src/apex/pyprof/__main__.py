@@ -33,6 +33,7 @@ def _expand(field: re.Match[str]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """The command, with these arguments or else the process's. It runs the script in this process."""
     parser = _parser()
     options = parser.parse_args(argv)
     command = options.command[options.command[:1] == ["--"] :]

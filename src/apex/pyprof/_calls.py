@@ -27,6 +27,11 @@ DTYPES = {
     "complex64": ("complex64", 8, "c10::complex<float>"),
     "complex128": ("complex128", 16, "c10::complex<double>"),
 }
+# The names of Tensor's casts, which are also c10's in lower case.
+DTYPE_WORDS = {
+    **{"half": "float16", "float": "float32", "double": "float64", "bfloat16": "bfloat16", "bool": "bool"},
+    **{"byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64"},
+}
 MOST_DIMENSIONS = 64
 LITERAL_ERRORS = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)  # as `ast.literal_eval` lists them
 
@@ -70,8 +75,9 @@ class TensorSpec:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`name` is the trace's: "aten::mm", an autograd Function's class, or "Owner.name" for what `wrap` has wrapped.
+    """An operator and its arguments, as a formula gets them.
 
+    `name` is the trace's: "aten::mm", an autograd Function's class, or "Owner.name" for what `wrap` has wrapped.
     An argument is a `TensorSpec`, a list of them, a tuple of other values, a number, a string, or None if not recorded.
     """
 

@@ -17,6 +17,7 @@ _FLOAT = re.compile(rf"\b(?:{'|'.join(_FLOATS)})\b")
 
 @functools.lru_cache(maxsize=4096)
 def shorten(name: str) -> str:
+    """Without template arguments, parameters and PyTorch's namespaces."""
     kept, depth = [], 0
     for piece in re.split(r"([<(>)])", name.replace("(anonymous namespace)::", "")):
         if piece in ("<", "("):

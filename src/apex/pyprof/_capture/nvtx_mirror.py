@@ -55,6 +55,7 @@ _nvtx: Any = torch.cuda.nvtx
 
 
 def mirror_nvtx() -> _Mirror:
+    """Put the mirror in place, and count one more user of it."""
     if not isinstance(_nvtx._nvtx, _Mirror):
         _nvtx._nvtx = _Mirror(_nvtx._nvtx)
     _nvtx._nvtx.users += 1

@@ -47,10 +47,12 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def per_element(tensor: TensorSpec, flops: int, passes: int, extra_flops: int = 0) -> Cost:
+    """`flops` for each element, and `passes` reads or writes of the whole tensor."""
     return Cost(flops * tensor.numel + extra_flops, passes * tensor.nbytes, {"T": tensor.shape}, (tensor.dtype,))
 
 
 def of_first(flops: int, passes: int, call: Call, extra_flops: int = 0) -> Cost:
+    """`per_element` of the call's first argument."""
     return per_element(call.args[0], flops, passes, extra_flops)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from apex.pyprof._calls import Call, TensorSpec
+from apex.pyprof._calls import DTYPE_WORDS, Call, TensorSpec
 from apex.pyprof._costs.convolution import convolution
 from apex.pyprof._costs.elementwise import mse_loss
 from apex.pyprof._costs.movement import cast, embedding
@@ -12,10 +12,6 @@ from apex.pyprof._costs.products import bias, product
 from apex.pyprof._costs.registry import Cost, Formula, formula_for
 from apex.pyprof._kernel_names import PRODUCT_MARKS, has_mark
 
-_CASTS = {
-    **{"half": "float16", "float": "float32", "double": "float64", "bfloat16": "bfloat16", "bool": "bool"},
-    **{"byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64"},
-}
 # Python's name: the operators, forward and backward, whose formulas take the same first argument
 _OPERATORS = {
     **{name: (name, f"{name}_backward") for name in ("gelu", "silu")},
@@ -64,11 +60,11 @@ def _single_formula(op: str, is_backward: bool) -> Formula | None:
 
     def of_cast(call: Call) -> Cost:
         named = [a.dtype if type(a) is TensorSpec else str(a) for a in (*call.args[1:], *call.keywords.values())]
-        dtypes = [name.removeprefix("torch.") for name in named if any(d in name for d in _CASTS.values())]
-        return cast(call.args[0], _CASTS.get(op) or (*dtypes, call.args[0].dtype)[0])
+        dtypes = [name.removeprefix("torch.") for name in named if any(d in name for d in DTYPE_WORDS.values())]
+        return cast(call.args[0], DTYPE_WORDS.get(op) or (*dtypes, call.args[0].dtype)[0])
 
     special = {"embedding": of_embedding, "mse_loss": of_mse_loss, "adam": _adam}
-    if function := of_cast if op in (*_CASTS, "to", "type", "type_as") else special.get(op):
+    if function := of_cast if op in (*DTYPE_WORDS, "to", "type", "type_as") else special.get(op):
         return Formula(function, "loss" if op == "mse_loss" else "copy")
     name = f"aten::{_OPERATORS[op][is_backward] if op in _OPERATORS else op}"
     if (formula := formula_for(name)) is None:

@@ -12,7 +12,10 @@ MOST_WORK = 2**100  # more comes only from a damaged file, and would overflow a 
 
 
 class Cost(NamedTuple):
-    """A multiply-add is 2 FLOPs. `params` and `dtypes` fill the Params column; the first dtype chooses the peak."""
+    """The work of one call, by its algorithm: FLOPs, of which a multiply-add is 2, and bytes read and written.
+
+    `params` and `dtypes` fill the Params column. The first dtype chooses the peak.
+    """
 
     flops: int
     bytes: int
@@ -73,6 +76,7 @@ def register_formula(name: str, formula: Function, *, matrix: bool = False) -> N
 
 
 def uncosted(call: Call) -> Cost:
+    """No work, but the call's shapes and dtypes for the Params column."""
     tensors = call.tensors
     params = {"T": [t.shape for t in tensors]} if tensors else {}
     return Cost(0, 0, params, tuple(dict.fromkeys(t.dtype for t in tensors)))

@@ -4,15 +4,11 @@ import ast
 import itertools
 from typing import Any
 
-from apex.pyprof._calls import DTYPES, LITERAL_ERRORS, Call, TensorSpec
+from apex.pyprof._calls import DTYPE_WORDS, DTYPES, LITERAL_ERRORS, Call, TensorSpec
 from apex.pyprof._costs.launches import OURS
 
 _DTYPES = {in_trace: dtype for dtype, (_, _, in_trace) in DTYPES.items()}
 _DTYPES |= dict.fromkeys(("long", "long long", "__int64"), "int64") | {"short": "int16"}  # other compilers' names
-_SCALAR_TYPES = {  # c10's names, as NCCL's record has them
-    **{"Half": "float16", "BFloat16": "bfloat16", "Float": "float32", "Double": "float64", "Bool": "bool"},
-    **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
-}
 _WORDS = {"True": True, "False": False}
 _LAUNCH_KEYS = ("Parameters", "Constants", "Elements")
 
@@ -33,7 +29,8 @@ class CallReader:
 
     def _read(self, name: str, facts: dict[str, Any]) -> Call:
         if name == "record_param_comms":
-            dtype = _SCALAR_TYPES.get(facts["dtype"], facts["dtype"].lower())
+            word = facts["dtype"].lower()  # NCCL's record has c10's name
+            dtype = DTYPE_WORDS.get(word, word)
             return Call(name, tuple(TensorSpec((facts[f"{side} msg nelems"],), dtype) for side in ("In", "Out")))
         shapes, kinds, texts = (
             facts.get("Input Dims", ()),

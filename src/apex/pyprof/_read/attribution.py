@@ -30,6 +30,8 @@ class _Stack(NamedTuple):
 
 
 class Attributor:
+    """Gives the contexts of one trace, and numbers the calls that they come from."""
+
     def __init__(self, trace: Trace) -> None:
         self._has_labels = trace.has_labels
         self._origins: dict[Op | None, int] = {None: 0}
@@ -47,8 +49,10 @@ class Attributor:
         # A Function's backward is free to call anything, so there the calls that it made are named too.
         if "::" not in node.forward.name:
             outer = Context() if "apex" in backward.mods else context
-            mods, ops, markers = (a + b for a, b in zip(outer[1:4], backward[1:4]))
-            return Attribution(context._replace(mods=mods, ops=ops, markers=markers), node, own.named)
+            context = context._replace(
+                mods=outer.mods + backward.mods, ops=outer.ops + backward.ops, markers=outer.markers + backward.markers
+            )
+            return Attribution(context, node, own.named)
         return Attribution(context, node, forward.named)
 
     def _as_it_ran(self, thread: Thread, time: int, op: Op | None) -> tuple[Attribution, Op | None, bool]:

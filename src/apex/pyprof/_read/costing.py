@@ -29,6 +29,8 @@ def owner_of(op: Op) -> Op:
 
 
 class Coster:
+    """Makes the operations of one trace, and works out the cost of equal calls once."""
+
     def __init__(self) -> None:
         self._costs: dict[Call, Cost] = {}
 
@@ -40,8 +42,8 @@ class Coster:
         operator, family = op.name, formula.family if formula else ""
         outer = next((named for named in attribution.named if named.name.startswith("aten::")), None)
         if outer is None or not cost.bytes:
-            pass
-        elif outer.name == "aten::linear" and op.name in _BIAS_OPERATORS and _is_bias(op, outer):
+            return Operation(context, operator, family, cost)
+        if outer.name == "aten::linear" and op.name in _BIAS_OPERATORS and _is_bias(op, outer):
             operator, cost = "bias", cost_of(call, lambda call: bias(call.args[0]))
         elif family == "product" and outer.name == "aten::matmul" and len(operands := outer.call.tensors) > 1:
             cost = cost._replace(params={"A": operands[0].shape, "B": operands[1].shape})

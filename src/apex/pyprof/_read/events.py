@@ -30,12 +30,16 @@ class Kernel(NamedTuple):
 
 
 class Moment(NamedTuple):
+    """A time on a thread of the host."""
+
     thread: Thread
     time: int
 
 
 @dataclass
 class Trace:
+    """The host's spans, the device's activities, and what links the two."""
+
     threads: dict[Any, Thread] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
     copies: list[Kernel] = field(default_factory=list)
@@ -49,6 +53,7 @@ class Trace:
 
 
 def collect(text: Text) -> Trace:
+    """The trace in `text`, with its spans nested. Raises `BadInput`."""
     collector, metadata, count = _Collector(), dict[str, Any](), 0
     try:
         for count, event in enumerate(events_of(text, metadata), 1):

@@ -65,6 +65,7 @@ def _check_size(size: int) -> None:
 
 @contextlib.contextmanager
 def opened(file: str | None) -> Iterator[Text]:
+    """The file, or for None standard input. A failure to read it, now or in the block, raises `BadInput`."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if file is None else open(file, "rb") as stream:
             _check_size(0 if file is None else os.fstat(stream.fileno()).st_size)

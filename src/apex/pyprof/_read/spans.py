@@ -37,6 +37,8 @@ Kind = TypeVar("Kind", bound=Span)
 
 
 class Nest(Generic[Kind]):
+    """Spans of one kind. Once all are appended, `link` makes them searchable by time."""
+
     def __init__(self) -> None:
         self.spans: list[Kind] = []
         self._starts: list[int] = []

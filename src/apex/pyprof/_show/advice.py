@@ -17,6 +17,8 @@ LEAST_WAITS = 4
 
 
 class Hint(NamedTuple):
+    """A change to try. Hints sort by their stake."""
+
     stake: int  # nanoseconds
     measure: str  # what that time is
     name: str

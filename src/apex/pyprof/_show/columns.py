@@ -12,6 +12,8 @@ from apex.pyprof._show.tables import Table
 
 
 class Line(NamedTuple):
+    """What a column computes its cell from."""
+
     number: int
     row: Row
     context: Context
@@ -20,6 +22,8 @@ class Line(NamedTuple):
 
 
 class Column(NamedTuple):
+    """`width` holds under -w, where 0 is a share of what the others leave."""
+
     header: str
     width: int
     value: Callable[[Line], Any]

@@ -105,10 +105,12 @@ def unfused_steps(calls: Calls) -> list[Row]:
 
 
 def clipping(calls: Calls) -> list[Row]:
+    """Norms, the arithmetic of a coefficient, and scalings, shortly before an optimizer's step."""
     return [row for rows in calls.matching(r"(?<![nN])(N+|n{3,})[nzaxc]{0,16}x+(?=.{0,16}O)") for row in rows]
 
 
 def rms_norms(calls: Calls) -> list[Row]:
+    """pow, mean, add, rsqrt and mul written out, and PyTorch's own operator on a large input."""
     chains = [row for rows in calls.matching(r"pma?rxc?x?") for row in rows]
     return chains + calls.of("rms_norm", SMALL_ROW_NORM)
 
@@ -122,10 +124,12 @@ def group_norms(calls: Calls) -> list[Row]:
 
 
 def attention_scores(calls: Calls) -> list[Row]:
+    """A softmax between two batched products, with any scaling, masks and casts around it."""
     return [row for rows in calls.matching(r"b[xkac]{0,12}s[kc]{0,4}b") for row in rows]
 
 
 def gelu_blocks(calls: Calls) -> list[Row]:
+    """In a large 16-bit linear, GELU, linear: the GELU and the biases' own kernels."""
     found = []
     for rows in calls.matching("lgl"):
         gelu = [row for row in rows if row.operation.family == "activation"]
@@ -135,6 +139,7 @@ def gelu_blocks(calls: Calls) -> list[Row]:
 
 
 def cross_entropies(calls: Calls) -> list[Row]:
+    """cross_entropy, or log_softmax and nll_loss, over many classes."""
     shaped = ((rows, _shape(rows)) for rows in calls.matching("C|Sc?L"))
     large = (
         rows for rows, shape in shaped if math.prod(shape) >= MANY_LOGITS and max(shape[1:], default=0) >= MANY_CLASSES
@@ -154,6 +159,8 @@ def _is_compute_bound(row: Row, calls: Calls) -> bool:
 
 
 def unaligned_products(calls: Calls) -> list[Row]:
+    """The 16-bit products of each call in which one is held back by a size that is no multiple of 8."""
+
     def is_unaligned(row: Row) -> bool:
         params = row.operation.cost.params
         operands = [params.get(name) for name in "AB"]

@@ -20,6 +20,8 @@ MOST_TABLE_ROWS, MOST_TREE_NODES, MOST_TREE_DEPTH = 3000, 20000, 32
 
 @dataclass
 class Layer:
+    """A node of the tree of layers."""
+
     totals: Totals = field(default_factory=Totals)
     children: dict[str, "Layer"] = field(default_factory=dict)
 

@@ -21,11 +21,15 @@ class Peaks(NamedTuple):
 
 
 class Limit(NamedTuple):
+    """The least nanoseconds that an operation could take, and what bounds it: compute, memory or launch."""
+
     time: float
     bound: str
 
 
 class Roofline:
+    """The limits of these rows. A `card` overrides the trace's, and `tflops` and `gbs` override the card's."""
+
     def __init__(
         self, rows: list[Row], card: str | None = None, tflops: float | None = None, gbs: float | None = None
     ) -> None:

@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
 
 class TooNarrow(ValueError):
-    pass
+    """The columns do not fit the width."""
 
 
 def printable(text: str, filler: str = "_") -> str:
@@ -56,6 +56,7 @@ def aligned(table: Table) -> list[str]:
 
 
 def fitted(table: Table, width: int) -> Iterator[str]:
+    """Lines of at most `width` characters. Raises `TooNarrow` before the first."""
     shares = table.widths.count(0)
     fixed = sum(table.widths) + len(table.widths) - 1
     if width < (least := fixed + shares * _LEAST_SHARED_WIDTH):

@@ -9,6 +9,7 @@ from apex.pyprof._output import note, print_lines
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """The command, with these arguments or else the process's. Bad input raises SystemExit."""
     parser = argparse.ArgumentParser(prog="python -m apex.pyprof.parse", description=__doc__)
     parser.add_argument("file", metavar="FILE", help="a trace, gzipped or not")
     rows = rows_or_exit(parser.parse_args(argv).file)

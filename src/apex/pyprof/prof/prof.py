@@ -19,7 +19,8 @@ from apex.pyprof._show.summary import GROUPINGS, overview, summary_table
 
 
 def _columns(text: str) -> list[str]:
-    names = [part for name in text.split(",") for part in (ROOFLINE_COLUMNS if name == "roofline" else [name.strip()])]
+    given = [name.strip() for name in text.split(",")]
+    names = [part for name in given for part in (ROOFLINE_COLUMNS if name == "roofline" else [name])]
     if unknown := [name for name in names if name not in COLUMNS]:
         raise argparse.ArgumentTypeError(f"there is no column {unknown[0]!r}. Choose from {', '.join(COLUMNS)}")
     return names
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """The command, with these arguments or else the process's. Bad input raises SystemExit."""
     parser = _parser()
     options = parser.parse_args(argv)
     if options.columns and options.summary:
