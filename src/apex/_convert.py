@@ -7,6 +7,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
     """Cast the module's own floating-point parameters, their gradients and its buffers; not its children's."""
+    if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"dtype is {dtype}, but it must be a floating-point dtype such as torch.float16.")
     for parameter in module.parameters(recurse=False):
         if parameter.is_floating_point() and parameter.dtype != dtype:
             grad, parameter.grad = parameter.grad, None

@@ -1,4 +1,4 @@
-"""The base of classes that wrap an optimizer."""
+"""The base of classes that wrap an optimizer, and which optimizers they can take."""
 
 from typing import Any
 
@@ -14,6 +14,10 @@ class OptimizerWrapper(torch.optim.Optimizer):
     _skips_on_device = False
 
     def __init__(self, inner: Any) -> None:
+        if not hasattr(inner, "param_groups"):
+            raise TypeError(f"{type(self).__name__} wraps an optimizer, but was given a {type(inner).__name__}.")
+        if getattr(type(self), "_scales_the_loss", False):
+            _claim_for_fp16_optimizer(inner)
         setattr(self, self._inner_name, inner)
 
     @property
@@ -61,3 +65,24 @@ class OptimizerWrapper(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+def refuse_sharded(optimizer: Any, user: str, advice: str) -> None:
+    """For a `user` that works on `.grad`, where a sharded optimizer leaves nothing, or only this rank's."""
+    if getattr(optimizer, "_reduces_gradients", False):
+        raise RuntimeError(
+            f"{user} cannot take {type(optimizer).__name__}, which keeps its own masters and reduces gradients "
+            f"itself. {advice}"
+        )
+
+
+def _claim_for_fp16_optimizer(optimizer: Any) -> None:
+    """Refuse an optimizer whose gradients or masters someone else looks after: no update would reach the model."""
+    if hasattr(optimizer, "_amp_stash"):
+        raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
+    refuse_sharded(optimizer, "FP16_Optimizer", "Leave it unwrapped, and scale the loss with torch.amp.GradScaler.")
+    params = {p for group in optimizer.param_groups for p in group["params"]}
+    holds_masters = not params.issuperset(getattr(optimizer, "_params_before_masters", ()))
+    if holds_masters or getattr(optimizer, "_scales_the_loss", False):
+        raise RuntimeError("this optimizer is already an FP16_Optimizer, or inside one. Wrap a new optimizer.")
+    optimizer._params_before_masters = list(params)

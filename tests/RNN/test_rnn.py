@@ -101,6 +101,25 @@ def test_cudnn_finds_the_weights_packed(gpu, kind, bias, monkeypatch):
         monkeypatch.undo()
 
 
+@pytest.mark.parametrize("where", DEVICES)
+def test_a_call_does_not_make_python_repeat_its_warnings(where):
+    rnn = make("LSTM").to(where)
+    rnn(x := torch.ones(2, 2, 3, device=where))
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            warnings.warn("the caller's own", stacklevel=1)
+            rnn(x)
+    assert len(shown) == 1
+
+
+def test_a_copy_whose_weights_are_not_packed_runs_without_a_warning(gpu):
+    rnn, x = make("LSTM").to(gpu, torch.float64), torch.ones(2, 2, 3, device=gpu, dtype=torch.float64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_close(copy.deepcopy(rnn)(x)[0], rnn(x)[0])
+
+
 def test_a_cells_hooks_see_every_step():
     rnn, seen = make("LSTM"), []
     rnn.rnns[1].register_forward_hook(lambda cell, args, state: seen.append(state[0]))
@@ -225,6 +244,8 @@ def with_state(*states):
         (lambda: make("LSTM", dropout=2), ValueError, "dropout is 2"),
         (lambda: make("LSTM")(torch.ones(4, 3)), ValueError, r"\(time, batch, 3\)"),
         (lambda: make("LSTM").rnns[0](torch.ones(4, 2)), ValueError, r"\(batch, 3\)"),
+        (lambda: make("LSTM")(torch.ones(4, 2, 3), tuple(torch.ones(2, 2, 2, 5))), TypeError, "given a state"),
+        (lambda: make("GRU", bidirectional=True)(torch.ones(4, 2, 3), torch.ones(4, 2, 5)), TypeError, "given a state"),
         (lambda: with_state(None), ValueError, "has 2 states"),
         (lambda: with_state(torch.ones(2, 1), None), ValueError, r"must have \(2, 5\)"),
         (lambda: stackedRNN(nn.LSTMCell(3, 5)), RuntimeError, "must be an RNNCell"),

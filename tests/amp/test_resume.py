@@ -92,3 +92,27 @@ def test_amps_own_state_can_be_loaded_before_initialize():
     amp.load_state_dict(saved)
     amp.initialize(make_model("cpu"), opt_level="O2")
     assert amp.state_dict() == saved
+
+
+def test_masters_of_another_model_loaded_early_stop_initialize_before_it_casts():
+    model = torch.nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.param_groups[0]["master_params"] = [torch.ones(1, 3), torch.ones(1)]  # as a load leaves them
+    with pytest.raises(ValueError, match="another model"):
+        amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
+    assert model.weight.dtype == torch.float32 and not hasattr(optimizer, "_amp_stash")
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("entry", [{"loss_scale": float("nan"), "unskipped": 0}, {"loss_scale": 2.0}, 2.0])
+def test_a_damaged_scaler_is_refused_and_changes_no_other(entry, is_early):
+    def initialize():
+        amp.initialize(torch.nn.Linear(1, 1), opt_level="O2", num_losses=2, verbosity=0)
+
+    if not is_early:
+        initialize()
+    with pytest.raises(ValueError, match="loss_scaler1 is"):
+        amp.load_state_dict({"loss_scaler0": {"loss_scale": 2.0, "unskipped": 0}, "loss_scaler1": entry})
+    if is_early:
+        initialize()
+    assert [scaler["loss_scale"] for scaler in amp.state_dict().values()] == [65536.0] * 2

@@ -11,10 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from apex import amp
+from apex import _signatures, amp
 from apex._ops.multi_tensor import engine
 from apex._ops.multi_tensor.layout import Bucket
-from apex._ops.row_norm import route
 from apex.amp import _reports
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
@@ -50,12 +49,8 @@ def soak(device, level, rounds, steps, longest):
     assert optimizer.state_dict()["param_groups"][0]["step"] == rounds * steps - skipped
 
 
-def scripts():
-    return getattr(sys.modules.get("apex._kernels.replay"), "_all_scripts", [])
-
-
 def bounded_caches():
-    return {"routes": len(route._routes), "scripts": max(map(len, scripts()), default=0)}
+    return {"signatures": max(memory.size for memory in _signatures.memories)}
 
 
 def at_rest(device):
@@ -71,7 +66,8 @@ def at_rest(device):
         "layouts": len(engine.LAYOUTS),
     }
     del objects
-    for cache in (route._routes, *scripts(), *addresses):
+    _signatures.forget_all()
+    for cache in addresses:
         cache.clear()
     sys._clear_type_cache()  # Python's own, which slowly fills with 4096 names of attributes
     gc.collect()
@@ -90,25 +86,21 @@ def assert_flat(rounds, allowed_growth):
     assert losses[-1] < math.log(WORDS) / 2
     growth = {name: max(later[name] for later in sizes[2:]) - sizes[1][name] for name in allowed_growth}
     assert {name: grown for name, grown in growth.items() if grown > allowed_growth[name]} == {}
-    assert max(size["routes"] for size in sizes) == route.MOST_ROUTES
+    assert max(size["signatures"] for size in sizes) == _signatures.MOST_SIGNATURES
     return sizes
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_5000_steps(level, gpu):
-    from apex._kernels.replay import MOST_SIGNATURES
-
     rounds = list(soak(gpu, level, rounds=5, steps=1000, longest=8192))
     # Less than one block a step. cuBLAS remembers its choice for each new shape, and PyTorch reserves whole segments.
     memory = {"Python blocks": 3000, "resident": 32 * MIB, "allocated": 0, "reserved": 20 * MIB}
     sizes = assert_flat(rounds, {"tensors": 0, "layouts": 0, "kernels": 0, **memory})
-    assert max(size["scripts"] for size in sizes) == MOST_SIGNATURES
     assert max(size["address tables"] for size in sizes) <= 1024
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_short_run_on_the_cpu(level, monkeypatch):
-    monkeypatch.setattr(route, "MOST_ROUTES", 16)
-    route._routes.clear()
+    monkeypatch.setattr(_signatures, "MOST_SIGNATURES", 16)
     rounds = list(soak(torch.device("cpu"), level, rounds=4, steps=100, longest=32))
     assert_flat(rounds, {"tensors": 0, "layouts": 0, "Python blocks": 200})

@@ -308,6 +308,8 @@ def test_misuse_is_named():
         backward(loss_of(model), optimizer, loss_id=1)
     with pytest.raises(RuntimeError, match=r"not passed to amp\.initialize"):
         backward(loss_of(model), torch.optim.SGD(model.parameters(), lr=0.1))
+    with pytest.raises(TypeError, match="loss is a tuple"):
+        backward((loss_of(model),), optimizer)
 
 
 def test_checkpoints_are_harmless_when_disabled():

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from apex import amp
+from apex import amp, fp16_utils, optimizers
 from apex._ops.torch_private import function_modes
 from apex.contrib.optimizers.distributed_fused_adam import (
     DistributedFusedAdam,
     _disable_pre_forward_hook,
     _multi_tensor_copy,
 )
+from apex.parallel.LARC import LARC
 from support import ROOT, assert_close, no_host_sync
 from support.data_parallel import Branches, data, loss_of, weights_of
 from support.optimizers import are_equal
@@ -448,6 +449,23 @@ def test_the_first_checkpoint_format_resumes(one_rank):
     optimizer.load_state_dict(saved["optimizer"])
     assert saved["optimizer"]["format"] == 2
     assert_all_close(train(model, optimizer, steps=range(3, STEPS)), one_process(mean_loss(1)))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        LARC,
+        fp16_utils.FP16_Optimizer,
+        optimizers.FP16_Optimizer,
+        lambda optimizer: amp.init().scale_loss(torch.ones(()), optimizer),
+    ],
+)
+def test_what_works_on_grad_refuses_it(one_rank, use):
+    model = Branches().half()
+    optimizer = sharded(model)
+    with pytest.raises(RuntimeError, match="cannot take DistributedFusedAdam"):
+        use(optimizer)
+    assert set(optimizer.parameters()) == set(model.parameters())
 
 
 def test_misuse_is_named(one_rank):

@@ -110,6 +110,9 @@ def test_each_ranks_checkpoint_resumes_exactly_and_fits_no_other(one_rank):
         optimizer.load_state_dict(saved)
     with pytest.raises(ValueError, match="fp32_p has shape"):
         optimizer.load_state_dict(dict(saved))
+    saved._metadata["format"] = 2
+    with pytest.raises(ValueError, match="has format 2"):
+        optimizer.load_state_dict(saved)
 
 
 def test_the_first_checkpoint_format_resumes(one_rank):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex import fp16_utils, optimizers
+from apex import amp, fp16_utils, optimizers
 from apex.amp.scaler import LossScaler
 from apex.contrib import optimizers as contrib
 from support import assert_close, no_host_sync
@@ -170,3 +170,41 @@ def test_fp16_model_leaves_integers_alone_and_takes_keywords():
 
 def test_finiteness_is_tested_per_element(device):
     assert not fp16_utils.DynamicLossScaler._has_inf_or_nan(torch.full((9,), 3e38, device=device))
+
+
+@every_wrapper
+@pytest.mark.parametrize("first", WRAPPERS.values(), ids=list(WRAPPERS))
+def test_wrapping_twice_is_refused_and_the_first_wrapper_still_trains(wrapper, first):
+    params = make_params("cpu")[:1]
+    optimizer = first(inner := torch.optim.SGD(params, lr=1.0), **SMALL_START)
+    for taken in (optimizer, inner):
+        with pytest.raises(RuntimeError, match="already an FP16_Optimizer, or inside one"):
+            wrapper(taken, **SMALL_START)
+    optimizer.backward(params[0].sum())
+    optimizer.step()
+    assert params[0].tolist() == [0, 0, 0]
+
+
+def test_an_optimizer_that_got_no_masters_can_be_wrapped_again():
+    inner = torch.optim.SGD(params := make_params("cpu")[1:2], lr=1.0)
+    optimizer = [fp16_utils.FP16_Optimizer(inner, **SMALL_START) for _ in range(2)][-1]
+    optimizer.backward(params[0].sum())
+    optimizer.step()
+    assert params[0].tolist() == [0, 0, 0]
+
+
+def test_misuse_is_named_and_loses_nothing():
+    model = nn.Linear(2, 1)
+    model(torch.ones(2)).backward()
+    optimizer = fp16_utils.FP16_Optimizer(inner := torch.optim.SGD(model.parameters(), lr=1.0), verbose=False)
+    with pytest.raises(TypeError, match="wraps an optimizer, but was given a Linear"):
+        fp16_utils.FP16_Optimizer(model)
+    with pytest.raises(KeyError, match="not a checkpoint of"):
+        optimizer.load_state_dict(inner.state_dict())
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+        fp16_utils.convert_network(model, torch.int8)
+    with pytest.raises(ValueError, match="flat_master=True"):
+        fp16_utils.model_grads_to_master_grads(*fp16_utils.prep_param_lists(model, flat_master=True))
+    with pytest.raises(RuntimeError, match="does amp's job itself"):
+        amp.init().scale_loss(model.bias.sum(), optimizer)
+    assert model.weight.grad.tolist() == [[1, 1]]

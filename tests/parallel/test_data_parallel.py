@@ -395,6 +395,10 @@ def test_misuse_is_named(tmp_path):
         amp.initialize(halving(), opt_level="O2")
     with pytest.raises(ValueError, match="gradient_predivide_factor is 0"):
         DistributedDataParallel(Branches(), gradient_predivide_factor=0)
+    with pytest.raises(TypeError, match="no device_ids"):
+        DistributedDataParallel(Branches(), [0])
+    with pytest.raises(TypeError, match="module is a list"):
+        DistributedDataParallel([Branches()])
 
 
 def test_backward_does_not_wait_for_the_gpu_and_can_be_captured(one_rank, gpu):

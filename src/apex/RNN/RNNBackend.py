@@ -90,6 +90,8 @@ class stackedRNN(_Container):
             found = f"has shape {tuple(input.shape)}" if isinstance(input, Tensor) else f"is a {type(input).__name__}"
             layout = "batch, time" if self.batch_first else "time, batch"
             raise ValueError(f"input {found}, but must be a tensor of ({layout}, {cells[0].input_size}).")
+        if type(collect_hidden) is not bool and _is_state(collect_hidden):
+            raise TypeError("collect_hidden was given a state, but each cell keeps its own, in `rnns[layer].hidden`.")
         x = input.transpose(0, 1) if self.batch_first else input
         x = x.flip(0) if reverse else x
         steps, batch, _ = x.shape
@@ -133,6 +135,11 @@ class bidirectionalRNN(_Container):
         forward, backward = self.fwd(input, collect_hidden), self.bckwrd(input, collect_hidden, reverse=True)
         output, hidden = _side_by_side(forward, backward)
         return output, hidden
+
+
+def _is_state(value: Any) -> bool:
+    """What `nn.LSTM` and its siblings take as their second argument."""
+    return isinstance(value, (tuple, list)) or (isinstance(value, Tensor) and value.dim() > 1)
 
 
 def _side_by_side(forward: Any, backward: Any) -> Any:

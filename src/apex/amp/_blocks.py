@@ -18,6 +18,8 @@ def scaled_block(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"loss is a {type(loss).__name__}, but it must be a tensor.")
     is_idle = not any(stash.use_masters or stash.open_block for stash in stashes)
     if is_idle and not scaler.dynamic and scaler.loss_scale() == 1:
         yield loss.float()

@@ -29,9 +29,7 @@ class Stash(MasteredGroups):
         super().__init__(optimizer, use_masters)
         self.lazy_init_called = False
         self.open_block: Block | None = None  # the block whose scale the gradients carry
-        self.marks: dict[
-            tuple[LossScaler, Hashable], Tensor
-        ] = {}  # whether each loss has overflowed since the last step
+        self.marks: dict[tuple[LossScaler, Hashable], Tensor] = {}  # each loss's overflow since the last step
         self.depth = 0  # how many blocks are being run now
         self.last_overflow: Tensor | None = None
         self._hidden: dict[Tensor, Tensor] = {}

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from apex.amp import _casts, _reports
 from apex.amp._amp_state import _amp_state, maybe_print, refuse
 from apex.amp._data_parallel import rebuild_reducers
 from apex.amp._model import Boundary, set_boundary, widen_state_dicts
-from apex.amp._optimizer import attach, innermost
+from apex.amp._optimizer import attach, check_attachable, innermost
 from apex.amp._properties import Properties, check_dtype, print_banner, resolve
 from apex.amp.handle import AmpHandle, NoOpHandle, start_casts
 from apex.amp.scaler import LOWEST_SCALE, LossScaler
@@ -92,17 +93,28 @@ def load_state_dict(state_dict: dict[str, Any]) -> None:
     """Restore the loss scalers, in order. Before the first `initialize`, that call does it."""
     if unexpected := [key for key in state_dict if "loss_scaler" not in str(key)]:
         raise RuntimeError(f"these keys are not amp's: {unexpected}. Pass what amp.state_dict() returned.")
-    if not hasattr(_amp_state, "opt_properties"):
+    properties = getattr(_amp_state, "opt_properties", None)
+    if properties is not None and not properties.enabled:
+        return
+    values = [_scale_and_count(name, entry) for name, entry in state_dict.items()]
+    if properties is None:
         _amp_state.early_checkpoint = copy.deepcopy(state_dict)
         return
-    if not _amp_state.opt_properties.enabled:
-        return
-    values = [(float(entry["loss_scale"]), int(entry["unskipped"])) for entry in state_dict.values()]
     scalers = _amp_state.loss_scalers
     if len(values) != len(scalers):
         maybe_print(f"Warning: the checkpoint has {len(values)} loss scalers, but num_losses is {len(scalers)}.")
     for scaler, (scale, unskipped) in zip(scalers, values):
         scaler._loss_scale, scaler._unskipped = max(scale, LOWEST_SCALE), unskipped  # NVIDIA's can have reached 0
+
+
+def _scale_and_count(name: str, entry: Any) -> tuple[float, int]:
+    try:
+        scale, count = float(entry["loss_scale"]), int(entry["unskipped"])
+    except (KeyError, TypeError):
+        scale, count = math.nan, 0
+    if not 0 <= scale < math.inf:
+        raise ValueError(f"{name} is {entry!r}, but it must hold a finite 'loss_scale' of 0 or more, and 'unskipped'.")
+    return scale, count
 
 
 def _replace_settings(properties: Properties, scalers: list[LossScaler], verbosity: int) -> None:
@@ -136,17 +148,10 @@ def _checked_models(models: Any) -> list[nn.Module]:
 
 
 def _checked_optimizers(optimizers: Any) -> list[Any]:
-    items = (
-        [] if optimizers is None else list(map(innermost, _as_list("optimizers", optimizers, torch.optim.Optimizer)))
-    )
+    given = [] if optimizers is None else _as_list("optimizers", optimizers, torch.optim.Optimizer)
+    items = list(map(innermost, given))
     for optimizer in items:
-        if getattr(optimizer, "_scales_the_loss", False):
-            raise RuntimeError("an FP16_Optimizer does amp's job itself. Give amp.initialize the plain optimizer.")
-        if getattr(optimizer, "_reduces_gradients", False):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} keeps its own masters and reduces gradients itself. Give amp.initialize "
-                "the model alone, then make the optimizer, and scale the loss with torch.amp.GradScaler."
-            )
+        check_attachable(optimizer)
         if hasattr(optimizer, "_amp_stash") or sum(other is optimizer for other in items) > 1:
             raise RuntimeError("this optimizer is already under amp. Pass each one to amp.initialize only once.")
     return items

@@ -55,6 +55,7 @@ def disable_casts() -> Any:
 
 
 def start_casts(device_type: str) -> None:
+    """Turn O1 on for this kind of device: wholly or, after an error, not at all."""
     _casts.turn_on(device_type)
     try:
         patch_pytorch(device_type, _casts.O1.undo)

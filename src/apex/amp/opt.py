@@ -8,7 +8,7 @@ from torch import Tensor
 
 from apex._optimizer_wrapper import OptimizerWrapper
 from apex.amp._blocks import scaled_block
-from apex.amp._optimizer import attach, innermost
+from apex.amp._optimizer import attach, check_attachable, innermost
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
 
@@ -47,4 +47,7 @@ class OptimWrapper(OptimizerWrapper):
 def stash_of(optimizer: Any) -> Stash:
     """The 2018 API has no `initialize`, so an optimizer comes under amp when it is first seen."""
     optimizer = innermost(optimizer._inner if isinstance(optimizer, OptimWrapper) else optimizer)
-    return getattr(optimizer, "_amp_stash", None) or attach(optimizer, use_masters=False)
+    if (stash := getattr(optimizer, "_amp_stash", None)) is not None:
+        return stash
+    check_attachable(optimizer)
+    return attach(optimizer, use_masters=False)

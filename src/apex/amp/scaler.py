@@ -72,9 +72,8 @@ class LossScaler:
         if pairs:
             sources, targets = zip(*pairs)
             scale = self.current(sources[0].device)
-            scaling.scale(
-                sources, targets, 1 / (scale if scale_override is None else scale_override), self._overflow_buf
-            )
+            inverse = 1 / (scale if scale_override is None else scale_override)
+            scaling.scale(sources, targets, inverse, self._overflow_buf)
 
     def update_scale(self) -> bool:
         """Update the scale by `_overflow_buf`, and return whether the step should be skipped."""
@@ -101,10 +100,8 @@ class LossScaler:
             self._unskipped += 1
             return None
         self._revision += 1
-        lowest, highest = (
-            self._min_loss_scale or LOWEST_SCALE,
-            min(self._max_loss_scale or _HIGHEST_SCALE, _HIGHEST_SCALE),
-        )
+        lowest = self._min_loss_scale or LOWEST_SCALE
+        highest = min(self._max_loss_scale or _HIGHEST_SCALE, _HIGHEST_SCALE)
         state = self._state(self._overflow_buf.device if self._on_device is None else self._on_device.device)
         rule = (self._scale_factor, lowest, highest, self._scale_seq_len, self._restarts_count)
         return update_loss_scale(state, self._overflow_buf.to(state.device), *rule)
@@ -163,10 +160,8 @@ class LossScaler:
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes that NVIDIA Apex's class has, so that either reads the other's pickles."""
-        names = ("dynamic", "_loss_scale", "_unskipped", "_scale_seq_len", "_scale_factor", "_has_overflow")
-        state = {
-            name: getattr(self, name) for name in (*names, "_min_loss_scale", "_max_loss_scale", "_restarts_count")
-        }
+        rule = ("_scale_seq_len", "_scale_factor", "_min_loss_scale", "_max_loss_scale", "_restarts_count")
+        state = {name: getattr(self, name) for name in ("dynamic", "_loss_scale", "_unskipped", "_has_overflow", *rule)}
         return {**state, "_overflow_buf": self._overflow_buf.to("cpu", copy=True)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

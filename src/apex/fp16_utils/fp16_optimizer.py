@@ -42,8 +42,6 @@ class FP16_Optimizer(OptimizerWrapper):
         dynamic_loss_args: dict[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        if hasattr(init_optimizer, "_amp_stash"):
-            raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
         arguments = (dynamic_loss_args or {}) if dynamic_loss_scale else {}
         self.loss_scaler = LossScaler("dynamic" if dynamic_loss_scale else static_loss_scale, **arguments)
         super().__init__(init_optimizer)
@@ -155,9 +153,8 @@ class FP16_Optimizer(OptimizerWrapper):
         """Zero the gradients of the model and the masters, or drop them."""
         groups = self._groups
         groups.adopt()
-        _gradients.clear(
-            groups.models + groups.owners + groups.plain, set_grads_to_None if set_to_none is None else set_to_none
-        )
+        to_none = set_grads_to_None if set_to_none is None else set_to_none
+        _gradients.clear(groups.models + groups.owners + groups.plain, to_none)
         self._carried, self._is_unscaled = None, False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -179,6 +176,8 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The model is loaded separately, before or after."""
+        if missing := sorted({"loss_scaler", "optimizer_state_dict", "fp32_from_fp16"} - state_dict.keys()):
+            raise KeyError(f"this is not a checkpoint of apex.fp16_utils.FP16_Optimizer: it lacks {missing}.")
         saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
         check_saved(self._groups.owners, saved)
         scaler = _as_amp_scaler(state_dict["loss_scaler"])

@@ -85,8 +85,14 @@ def model_grads_to_master_grads(
         flat.grad = torch.empty_like(flat) if flat.grad is None else flat.grad
         _gradients.flatten_into(flat.grad, model_params)
         return
+    model_params, master_params = list(model_params), list(master_params)
+    if len(model_params) != len(master_params):
+        raise ValueError(
+            f"there are {len(model_params)} model parameters for {len(master_params)} masters. "
+            "A flat master needs flat_master=True."
+        )
     sources, targets = [], []
-    for p, master in list(zip(model_params, master_params, strict=True)):
+    for p, master in zip(model_params, master_params):
         grad = p.grad
         if grad is None or not _gradients.is_ordinary(grad):
             master.grad = None if grad is None else grad.detach().to(master.dtype, copy=True)
@@ -107,6 +113,7 @@ def master_params_to_model_params(
 
 
 def to_python_float(t: Any) -> Any:
+    """`t.item()`, or `t[0]` for an object without that method."""
     return t.item() if hasattr(t, "item") else t[0]
 
 

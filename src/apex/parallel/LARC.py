@@ -6,7 +6,7 @@ from typing import Any
 from apex._ops.clipping import larc
 from apex._ops.multi_tensor import TensorLists
 from apex._ops.multi_tensor.shards import gradients_of
-from apex._optimizer_wrapper import OptimizerWrapper
+from apex._optimizer_wrapper import OptimizerWrapper, refuse_sharded
 
 
 class LARC(OptimizerWrapper):
@@ -21,6 +21,7 @@ class LARC(OptimizerWrapper):
     _inner_name = "optim"
 
     def __init__(self, optimizer: Any, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8) -> None:
+        refuse_sharded(optimizer, "LARC", "Use an optimizer that is not sharded, with DistributedDataParallel.")
         super().__init__(optimizer)
         self.trust_coefficient, self.clip, self.eps = trust_coefficient, clip, eps
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -63,6 +63,10 @@ class DistributedDataParallel(nn.Module):
         prof: bool = False,
     ) -> None:
         super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module is a {type(module).__name__}, but it must be an nn.Module.")
+        if not isinstance(message_size, SupportsFloat):
+            raise TypeError(f"message_size is {message_size!r}, but it must be a number. There is no device_ids here.")
         if shared_param is not None:
             raise ValueError("shared_param is no longer an option. Shared parameters work without it.")
         if delay_allreduce and (num_allreduce_streams > 1 or allreduce_trigger_params is not None):

@@ -154,6 +154,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         about, here = getattr(state_dict, "_metadata", {}), (self._grid.shard, self._grid.size)
         if missing := [name for name in ("step", *_NAMES) if name not in state_dict]:
             raise ValueError(f"this is not a checkpoint of DistributedFusedLAMB: it lacks {missing}.")
+        if about.get("format", _FORMAT) != _FORMAT:
+            raise ValueError(f"the checkpoint has format {about['format']!r}, but only format {_FORMAT} can be read.")
         if tuple(about.get("rank", here)) != here:
             raise ValueError(
                 "the checkpoint is of rank {} of {}, but this is rank {} of {}.".format(*about["rank"], *here)
