@@ -8,6 +8,7 @@ __all__ = ["linear_bias_backward", "linear_bias_forward", "linear_gelu_linear_ba
 
 
 def linear_bias_forward(input: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor:
+    """input·weightᵀ + bias."""
     return forward_by_hand(input, Stack((weight,), (bias,), ("none",)))[0]
 
 

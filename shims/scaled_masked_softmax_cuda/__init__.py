@@ -12,4 +12,5 @@ get_batch_per_block = FusedScaleMaskSoftmax.get_batch_per_block
 
 
 def forward(input: Tensor, mask: Tensor, scale: Scale, /) -> Tensor:
+    """The probabilities, for (batch, heads, queries, keys) and a mask whose four dimensions may each be 1."""
     return scaled_softmax_forward(input, mask, scale, False)

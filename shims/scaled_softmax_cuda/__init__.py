@@ -8,8 +8,10 @@ __all__ = ["backward", "forward"]
 
 
 def forward(input: Tensor, scale: Scale, /) -> Tensor:
+    """The probabilities p."""
     return scaled_softmax_forward(input, None, scale, False)
 
 
 def backward(grad_output: Tensor, probabilities: Tensor, scale: Scale, /) -> Tensor:
+    """The gradient of the input, scale·p·(dy − Σ p·dy), as a new tensor."""
     return scaled_softmax_backward(grad_output, probabilities, scale, False)

@@ -14,6 +14,7 @@ def welford_mean_var(input: Tensor, /) -> list[Tensor]:
 
 
 def welford_mean_var_c_last(input: Tensor, /) -> list[Tensor]:
+    """`welford_mean_var` with the channel last."""
     return by_hand.mean_and_variance(input, -1)
 
 
@@ -25,6 +26,7 @@ def welford_parallel(means: Tensor, biased_variances: Tensor, counts: Tensor, ep
 def batchnorm_forward(
     input: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, bias: Tensor | None, /
 ) -> Tensor:
+    """weight·(input − mean)·inv_std + bias."""
     return by_hand.normalised(input, None, mean, inv_std, weight, bias, False, 1)
 
 
@@ -38,6 +40,7 @@ def batchnorm_forward_c_last(
     fuse_relu: bool,
     /,
 ) -> Tensor:
+    """`batchnorm_forward` with the channel last, then + z if given, then a ReLU if `fuse_relu`."""
     return by_hand.normalised(input, z, mean, inv_std, weight, bias, fuse_relu, -1)
 
 
@@ -65,6 +68,7 @@ def reduce_bn(
 def reduce_bn_c_last(
     grad_output: Tensor, input: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, /
 ) -> list[Tensor]:
+    """`reduce_bn` with the channel last."""
     return by_hand.gradient_sums(grad_output, input, mean, inv_std, weight, -1)
 
 
@@ -94,4 +98,5 @@ def batchnorm_backward_c_last(
     counts: Tensor,
     /,
 ) -> Tensor:
+    """`batchnorm_backward` with the channel last."""
     return by_hand.input_gradient(grad_output, input, mean, inv_std, weight, sum_dy, sum_dy_xmu, counts, -1)

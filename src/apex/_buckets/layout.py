@@ -1,5 +1,6 @@
 """Where each tensor lies in a flat buffer."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -56,6 +57,11 @@ def partition(
         if (room := room - size_of(item)) > 0:
             filling[kind] = bucket, room
     return buckets
+
+
+def grouped(items: Iterable[Item], kind_of: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """One bucket for each kind, in order of first appearance."""
+    return partition(items, lambda _: 0, kind_of, math.inf)
 
 
 def _rounded_up(number: int, multiple: int) -> int:

@@ -10,6 +10,8 @@ from apex._ops.collectives import has_process_group
 
 
 class AmpState:
+    """What the last `initialize` set, and the switches that callers assign before it."""
+
     # These three are absent until `initialize` or `init` sets them, which callers test with `hasattr`.
     opt_properties: Any
     loss_scalers: list[Any]

@@ -50,6 +50,8 @@ class MasteredGroups:
         if not set(self.models).isdisjoint(p[1] if isinstance(p, tuple) else p for p in named):
             raise ValueError("some parameters appear in more than one parameter group.")
 
+    # The lists that callers read, under NVIDIA Apex's names.
+
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
         return [[p for p in group["params"] if p in self.masters.model_of] for group in self.optimizer.param_groups]

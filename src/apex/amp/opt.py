@@ -24,6 +24,7 @@ class OptimWrapper(OptimizerWrapper):
         self._loss_scaler = [LossScaler("dynamic") for _ in range(num_loss)]
 
     def scale_loss(self, loss: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+        """`amp.scale_loss`, on the scaler whose turn it is."""
         if not self._amp_handle.is_active():
             return contextlib.nullcontext(loss)
         if self._losses_seen == len(self._loss_scaler):

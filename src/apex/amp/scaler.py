@@ -51,9 +51,11 @@ class LossScaler:
         self._has_overflow = self._warned = False
 
     def loss_scale(self) -> float:
+        """The scale now, as a Python number."""
         return self._loss_scale
 
     def clear_overflow_state(self) -> None:
+        """Zero `_overflow_buf`."""
         self._has_overflow = False
         self._overflow_buf.zero_()
 

@@ -20,6 +20,7 @@ class _Scaler:
         return self.cur_scale
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+        """Backpropagate the loss times the scale."""
         (loss * self.cur_scale).backward(retain_graph=retain_graph)
 
     def scale_gradient(self, module: Any, grad_in: Sequence[Tensor | None], grad_out: Any) -> tuple[Any, ...]:
@@ -52,6 +53,7 @@ class DynamicLossScaler(_Scaler):
         self.cur_iter, self.last_overflow_iter = 0, -1
 
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
+        """Whether any of their gradients holds inf or NaN."""
         return _gradients.has_nonfinite([p.grad for p in params if p.grad is not None])
 
     @staticmethod

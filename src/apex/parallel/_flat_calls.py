@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex._buckets import largest_on_any_rank, partition
+from apex._buckets import grouped, largest_on_any_rank
 from apex._buckets.broadcast import broadcast_parameters
 from apex._flat import flatten, unflatten
 from apex._ops.collectives import require_process_group
@@ -16,7 +16,7 @@ from apex._ops.collectives import require_process_group
 
 def split_by_type(tensors: Iterable[Tensor]) -> "collections.OrderedDict[str, list[Tensor]]":
     """The tensors, grouped by `tensor.type()` in order of first appearance."""
-    groups = partition(tensors, lambda _: 0, lambda tensor: tensor.type(), 1)
+    groups = grouped(tensors, lambda tensor: tensor.type())
     return collections.OrderedDict((group[0].type(), group) for group in groups)
 
 

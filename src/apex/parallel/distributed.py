@@ -92,6 +92,7 @@ class DistributedDataParallel(nn.Module):
         return self.module(*inputs, **kwargs)
 
     def enable_allreduce(self) -> None:
+        """The next backward pass reduces all that has accumulated."""
         self._averager.is_enabled = True
 
     def disable_allreduce(self) -> None:

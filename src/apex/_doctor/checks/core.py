@@ -4,12 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from apex._doctor.checks import Pairs, both_ways
 from apex.amp.scaler import LossScaler
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.optimizers import FusedAdam, FusedSGD
-
-Pairs = list[tuple[Tensor, Tensor]]
 
 
 def _parameters(device: torch.device) -> list[Tensor]:
@@ -44,12 +43,14 @@ def _scaling(device: torch.device) -> Pairs:
 
 
 def _row_norms(device: torch.device) -> Pairs:
-    x, grad = torch.randn(5, 96, device=device, requires_grad=True), torch.randn(5, 96, device=device)
     layer, rms = FusedLayerNorm(96).to(device), FusedRMSNorm(96).to(device)
-    ours = rms(layer(x))
-    theirs = F.rms_norm(F.layer_norm(x, (96,), layer.weight, layer.bias), (96,), rms.weight, rms.eps)
-    leaves = [x, *layer.parameters(), rms.weight]
-    return [(ours, theirs), *zip(torch.autograd.grad(ours, leaves, grad), torch.autograd.grad(theirs, leaves, grad))]
+    return both_ways(
+        lambda x, *_: rms(layer(x)),
+        lambda x, weight, bias, gain: F.rms_norm(F.layer_norm(x, (96,), weight, bias), (96,), gain, rms.eps),
+        torch.randn(5, 96, device=device),
+        *layer.parameters(),
+        rms.weight,
+    )
 
 
 CHECKS = {"optimizers": _optimizers, "loss scaling and clipping": _scaling, "layer norm and RMS norm": _row_norms}

@@ -2,18 +2,18 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
+from apex._doctor.checks import Pairs, both_ways
 from apex.contrib.group_norm.group_norm import torch_group_norm
 
 
-def group_norm(device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    x, dy = torch.randn(2, 2, 16, 3, 3, device=device)
-    weight, bias = torch.randn(2, 16, device=device)
-    inputs = [tensor.requires_grad_() for tensor in (x.contiguous(memory_format=torch.channels_last), weight, bias)]
-    got = torch_group_norm(inputs[0], 2, weight, bias, 1e-5, "silu")
-    wanted = F.silu(F.group_norm(inputs[0].contiguous(), 2, weight, bias, 1e-5))
-    return [(got, wanted), *zip(torch.autograd.grad(got, inputs, dy), torch.autograd.grad(wanted, inputs, dy))]
+def group_norm(device: torch.device) -> Pairs:
+    return both_ways(
+        lambda x, weight, bias: torch_group_norm(x, 2, weight, bias, 1e-5, "silu"),
+        lambda x, weight, bias: F.silu(F.group_norm(x.contiguous(), 2, weight, bias, 1e-5)),
+        torch.randn(2, 16, 3, 3, device=device).contiguous(memory_format=torch.channels_last),
+        *torch.randn(2, 16, device=device),
+    )
 
 
 CHECKS = {"group norm": group_norm}

@@ -8,22 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._buckets import FlatLayout, partition
+from apex._buckets import FlatLayout, grouped
 from apex._ops import gate, scaling
 from apex._ops.collectives import require_process_group
 from apex._ops.multi_tensor import TensorLists
-from apex._ops.torch_private import grad_scaler_scale, grad_scaler_stage, inverse_scale_of_caller, tell_grad_scaler
 from apex._ops.updates.adam import adam
 from apex._ops.updates.moments import Moments
 from apex.contrib.optimizers._sharded import adam_checkpoint, gathering, on_first_use
 from apex.contrib.optimizers._sharded import bucket as buckets
-from apex.contrib.optimizers._sharded.accumulating import AccumulatingOptimizer
-from apex.contrib.optimizers._sharded.adam_state import NAMES, AdamState
+from apex.contrib.optimizers._sharded.adam_state import NAMES, AdamState, check_storage, checked_dtypes
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid
+from apex.contrib.optimizers._sharded.unscaling import UnscalingOptimizer
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._checkpoint import read_groups
-from apex.optimizers._options import Group, check_options, rate_on_device
+from apex.optimizers._options import check_options, rate_on_device
 
 _disable_pre_forward_hook = on_first_use.without_waiting
 
@@ -39,7 +38,7 @@ def _multi_tensor_copy(
         target.detach().copy_(source.detach().view(target.shape))
 
 
-class DistributedFusedAdam(AccumulatingOptimizer):
+class DistributedFusedAdam(UnscalingOptimizer):
     """`apex.optimizers.FusedAdam` on the mean of the ranks' gradients, with each rank holding a share of the state.
 
     It reduces gradients itself, so do not wrap the model for data parallelism. Backward leaves `.grad` None: use
@@ -52,8 +51,6 @@ class DistributedFusedAdam(AccumulatingOptimizer):
     `overlap_param_sync` during the next forward. `capturable` never makes the host wait. `nccl_ub` has no effect.
     """
 
-    _step_supports_amp_scaling = True
-    _custom_amp_unscale_grads = True
     ParameterFragment, StateBucket = buckets.ParameterFragment, buckets.StateBucket
     ParameterBucket = gathering.ParameterBucket
 
@@ -88,16 +85,14 @@ class DistributedFusedAdam(AccumulatingOptimizer):
         capturable: bool = False,
     ) -> None:
         check_options({"amsgrad": amsgrad})
-        self.dtype, self.grad_sync_dtype, self.param_sync_dtype = _checked(
-            (dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
-        )
+        dtypes = checked_dtypes((dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype))
+        if not bucket_cap_mb > 0:
+            raise ValueError(f"bucket_cap_mb is {bucket_cap_mb}, but it must be above 0.")
+        check_storage(dtypes, store_params, store_param_remainders, with_scaled_states)
+        self.dtype, self.grad_sync_dtype, self.param_sync_dtype = dtypes
         self.store_params, self.store_param_remainders = store_params, store_param_remainders
-        self.with_scaled_states, self.bucket_cap_mb, self.pipeline_size = (
-            with_scaled_states,
-            bucket_cap_mb,
-            pipeline_size,
-        )
-        self._check_storage_options()
+        self.with_scaled_states = with_scaled_states
+        self.bucket_cap_mb, self.pipeline_size = bucket_cap_mb, pipeline_size
         self.adam_w_mode, self.amsgrad, self.nccl_ub, self.capturable = adam_w_mode, amsgrad, nccl_ub, capturable
         self.average_grad_sync, self.overlap_grad_sync = average_grad_sync, overlap_grad_sync
         self.contiguous_param_buffer, self.contiguous_grad_buffer = contiguous_param_buffer, contiguous_grad_buffer
@@ -112,24 +107,12 @@ class DistributedFusedAdam(AccumulatingOptimizer):
         self._states: list[AdamState] = []
         self._param_buffers: dict[Any, Tensor] = {}
         self._device_rates: dict[int, Tensor] = {}
-        self._found_by_scaler: dict[torch.device, Tensor] | None = None
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**defaults, "weight_decay": weight_decay}, grid)
         if isinstance(device, (str, torch.device)) and torch.device(device).type not in ("cuda", self.device.type):
             raise ValueError(f"device is {device}, but the state lives with the parameters, on {self.device}.")
         self._shared.update(step=0, buckets=self._buckets)
         self._place_scalars()
-
-    @property
-    def param_groups(self) -> list[Group]:
-        # `GradScaler.unscale_` looks for gradients here, and gives an optimizer no other sign that it was called.
-        if (inverse := inverse_scale_of_caller()) is not None:
-            self._found_by_scaler = self.unscale_grads(inverse)
-        return vars(self)["param_groups"]
-
-    @param_groups.setter
-    def param_groups(self, groups: list[Group]) -> None:
-        vars(self)["param_groups"] = groups
 
     def parameter(self, *args: Any) -> Tensor:
         """One parameter, by its group and its index there, or by a `ParameterFragment`."""
@@ -165,48 +148,16 @@ class DistributedFusedAdam(AccumulatingOptimizer):
         self.param_sync()
         self.contiguous_param_buffer = True
         self.init_params()
-        for params in partition(self._places, lambda _: 0, lambda p: p.dtype, 1):
+        for params in grouped(self._places, lambda p: p.dtype):
             layout = FlatLayout(params)
             flat = self._param_buffers[params[0].dtype] = params[0].new_zeros(layout.size)
             for p, view in zip(params, layout.views(flat)):
                 p.data = view.copy_(p)
 
-    def unscale_grads(
-        self, *args: Any, inv_scale: Tensor | None = None, grad_scaler: Any = None
-    ) -> dict[torch.device, Tensor]:
-        """Have the step multiply gradients by `inv_scale`, or stand in for `grad_scaler.unscale_`.
-
-        Returns {device: 1.0 if the gradients' norm is not finite, else 0.0}.
-        """
-        given = [value for value in (*args[:1], inv_scale, grad_scaler) if value is not None]
-        if len(given) != 1:
-            raise ValueError("unscale_grads needs exactly one of inv_scale and grad_scaler.")
-        (inverse,) = given
-        if grad_scaler is not None:
-            if not grad_scaler.is_enabled():
-                return {self.device: torch.zeros((), dtype=torch.float32, device=self.device)}
-            if (stage := grad_scaler_stage(grad_scaler, self)) != "READY":
-                done = "unscaled" if stage == "UNSCALED" else "stepped"
-                raise RuntimeError(f"this optimizer has already been {done} since the scaler's last update().")
-            inverse = 1 / grad_scaler_scale(grad_scaler)
-        self._found_by_scaler = None  # from an iteration that took no step
-        self._grad_scale = self._grad_scale * (
-            inverse.reshape(()).to(self._grad_scale) if isinstance(inverse, Tensor) else inverse
-        )
-        found = {self.device: (~self.grad_norm().isfinite()).float()}
-        if grad_scaler is not None:
-            tell_grad_scaler(grad_scaler, self, found)
-        return found
-
     @gate.never_compiled
     def step(self, closure: Closure = None, *, grad_scaler: Any = None) -> Any:
         """Reduce what is outstanding, and update. With `grad_scaler`, an overflow on any rank skips the step on all."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            check_options(group)
+        loss = self._begin_step(closure)
         self.grad_sync()
         if self.contiguous_param_buffer and not self._param_buffers:
             self.init_param_buffer()
@@ -278,7 +229,7 @@ class DistributedFusedAdam(AccumulatingOptimizer):
             params = reversed(self._unplaced)
         if params := [params] if isinstance(params, Tensor) else list(params):
             usual = (self.dtype, self.grad_sync_dtype, self.param_sync_dtype)
-            chosen = _checked([own or default for own, default in zip(dtypes, usual)])
+            chosen = checked_dtypes([own or default for own, default in zip(dtypes, usual)])
             self._place(params, chosen, megabytes * 2**20 / chosen[1].itemsize)
 
     def _init_state(self, bucket: buckets.StateBucket) -> Gradients:
@@ -290,25 +241,6 @@ class DistributedFusedAdam(AccumulatingOptimizer):
         master = param.detach().to("cpu", torch.float32 if self.with_scaled_states else self.dtype, copy=True)
         return dict(zip(NAMES, (master, torch.zeros_like(master), torch.zeros_like(master))))
 
-    def _check_storage_options(self) -> None:
-        if not self.bucket_cap_mb > 0:
-            raise ValueError(f"bucket_cap_mb is {self.bucket_cap_mb}, but it must be above 0.")
-        for_remainders = (self.store_params, self.dtype, self.param_sync_dtype) == (
-            False,
-            torch.float32,
-            torch.bfloat16,
-        )
-        if self.store_param_remainders and not for_remainders:
-            raise RuntimeError(
-                "store_param_remainders needs store_params=False, dtype=torch.float32 and param_sync_dtype="
-                f"torch.bfloat16, but they are {self.store_params}, {self.dtype} and {self.param_sync_dtype}."
-            )
-        if self.with_scaled_states and (not self.store_params or self.dtype == torch.float32):
-            raise RuntimeError(
-                f"with_scaled_states needs store_params=True and a 16-bit dtype, "
-                f"but they are {self.store_params} and {self.dtype}."
-            )
-
     def _place_scalars(self) -> None:
         if self.capturable:
             for index, group in enumerate(self.param_groups):
@@ -316,15 +248,6 @@ class DistributedFusedAdam(AccumulatingOptimizer):
             step = self._shared["step"]
             if not isinstance(step, Tensor) or step.device != self.device:
                 self._shared["step"] = torch.full((1,), int(step), dtype=torch.int32, device=self.device)
-
-    def _overflow(self, grad_scaler: Any) -> Tensor | None:
-        found, self._found_by_scaler = self._found_by_scaler, None
-        if grad_scaler is None or not grad_scaler.is_enabled():
-            return None
-        if grad_scaler_stage(grad_scaler, self) == "READY":
-            self._grad_norm = None  # it may be that of only some parameters
-            found = self.unscale_grads(grad_scaler=grad_scaler)
-        return tell_grad_scaler(grad_scaler, self, found)
 
     @torch.no_grad()
     def _update(self, skip: Tensor | None) -> None:
@@ -350,10 +273,3 @@ class DistributedFusedAdam(AccumulatingOptimizer):
         moments = Moments.of(group["betas"], self._shared["step"], group["bias_correction"])
         options = (group["lr"], group["eps"], group["weight_decay"], self.adam_w_mode)
         adam(lists, moments, *options, self._grad_scale, skip, stores_gradients=False)
-
-
-def _checked(dtypes: Sequence[torch.dtype]) -> buckets.Dtypes:
-    for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), dtypes):
-        if dtype not in gate.KERNEL_DTYPES:
-            raise ValueError(f"{name} is {dtype}, but it must be torch.float32, torch.float16 or torch.bfloat16.")
-    return dtypes[0], dtypes[1], dtypes[2]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._buckets import grouped
 from apex._ops import gate, scaling
 from apex._ops.clipping import clipped_factor
 from apex._ops.collectives import require_process_group
@@ -20,7 +21,6 @@ from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._checkpoint import read_groups
-from apex.optimizers._options import check_options
 
 _NAMES = ("fp32_p", "fp32_m", "fp32_v")
 _BUCKET_ELEMENTS = 2**25  # decides the order of elements in a checkpoint, so it must not change
@@ -92,6 +92,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
 
     @property
     def global_scale(self) -> Scalar:
+        """What `set_global_scale` was given, or else 1."""
         return 1.0 if self._global_scale is None else self._global_scale
 
     @property
@@ -114,12 +115,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
     @gate.never_compiled
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
         """Update, unless G is not finite, and tell `grad_scaler` which it was."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            check_options(group)
+        loss = self._begin_step(closure)
         has_scaler = grad_scaler is not None and grad_scaler.is_enabled()
         scale, needs_scale = self.global_scale, False
         if has_scaler and self._global_scale is None and grad_scaler_stage(grad_scaler, self) == "READY":
@@ -132,9 +128,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
             tell_grad_scaler(grad_scaler, self, {self.device: skip[0].float()})
         self._step += 1 - skip
         factor, limit = 1 / self._on_device(scale), self.defaults["max_grad_norm"]
-        self._update(
-            clipped_factor(factor, self._L2_grad_norm, limit) if limit and self._clip_after_ar else factor, skip
-        )
+        if limit and self._clip_after_ar:
+            factor = clipped_factor(factor, self._L2_grad_norm, limit)
+        self._update(factor, skip)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,9 +183,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         self._init_trainable()
 
     def _init_trainable(self) -> None:
-        params = self._trainable_unplaced()
-        for dtype in dict.fromkeys(p.dtype for p in params):
-            self._place([p for p in params if p.dtype == dtype], (torch.float32, dtype, dtype), _BUCKET_ELEMENTS)
+        for params in grouped(self._trainable_unplaced(), lambda p: p.dtype):
+            self._place(params, (torch.float32, params[0].dtype, params[0].dtype), _BUCKET_ELEMENTS)
 
     def _init_state(self, bucket: StateBucket) -> Gradients:
         gradients = Gradients(bucket, averages=True, persists=False)

@@ -168,7 +168,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
         pieces = [self._gradients[number].pieces[slot] for number, slot in slots]
         return scaling.norms(TensorLists([pieces])).total[0].square().to(self.device)
 
-    # The rest is ours.
+    # Hooks, and rounds of reduction.
 
     def _measured_norm(self, params: list[Tensor] | None) -> Tensor:
         squared = self._local_grad_norm(parameters=params)

@@ -5,11 +5,31 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from apex._ops import scaling
+from apex._ops import gate, scaling
 from apex._ops.multi_tensor import TensorLists, formats
-from apex.contrib.optimizers._sharded.bucket import StateBucket
+from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 
 NAMES = ("param", "exp_avg", "exp_avg_sq")
+
+
+def checked_dtypes(dtypes: Sequence[torch.dtype]) -> Dtypes:
+    for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), dtypes):
+        if dtype not in gate.KERNEL_DTYPES:
+            raise ValueError(f"{name} is {dtype}, but it must be torch.float32, torch.float16 or torch.bfloat16.")
+    return dtypes[0], dtypes[1], dtypes[2]
+
+
+def check_storage(dtypes: Dtypes, has_masters: bool, has_remainders: bool, is_scaled: bool) -> None:
+    dtype, _, param_sync_dtype = dtypes
+    if has_remainders and (has_masters, dtype, param_sync_dtype) != (False, torch.float32, torch.bfloat16):
+        raise RuntimeError(
+            "store_param_remainders needs store_params=False, dtype=torch.float32 and param_sync_dtype="
+            f"torch.bfloat16, but they are {has_masters}, {dtype} and {param_sync_dtype}."
+        )
+    if is_scaled and (not has_masters or dtype == torch.float32):
+        raise RuntimeError(
+            f"with_scaled_states needs store_params=True and a 16-bit dtype, but they are {has_masters} and {dtype}."
+        )
 
 
 class Stored:

@@ -12,10 +12,8 @@ class Grid:
         self.everyone: Any = dist.group.WORLD if everyone is None else everyone
         self.shards, self.replicas = self.everyone if shards is None else shards, replicas
         self.size, self.shard_count = dist.get_world_size(self.everyone), dist.get_world_size(self.shards)
-        self.shard, self.replica_count = (
-            dist.get_rank(self.shards),
-            1 if replicas is None else dist.get_world_size(replicas),
-        )
+        self.shard = dist.get_rank(self.shards)
+        self.replica_count = 1 if replicas is None else dist.get_world_size(replicas)
         if min(self.size, self.shard_count, self.replica_count) < 1:
             raise RuntimeError(f"rank {dist.get_rank()} is not a member of every process group that it was given.")
         if self.shard_count * self.replica_count != self.size:

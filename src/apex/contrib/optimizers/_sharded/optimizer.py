@@ -17,7 +17,7 @@ from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gathering import ParameterBucket
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid
-from apex.optimizers._base import Params
+from apex.optimizers._base import Closure, Params
 from apex.optimizers._options import Group, check_options
 
 
@@ -85,6 +85,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _broadcast_params(self) -> None:
         broadcast_parameters(self._places, self._grid.everyone)
+
+    def _begin_step(self, closure: Closure) -> Any:
+        """Returns the closure's loss. Callers may have edited the groups, so they are checked at every step."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            check_options(group)
+        return loss
 
     # What a subclass provides.
 
