@@ -8,7 +8,7 @@ import torch
 class OptimizerWrapper(torch.optim.Optimizer):
     """An `Optimizer`, so that schedulers accept it, whose groups, state and hooks are those of another."""
 
-    _inner_name = "optimizer"
+    _inner_name = "optimizer"  # the attribute that holds it
     # Whatever the inner optimizer can do, `found_inf` set on the wrapper would not reach it.
     _step_supports_amp_scaling = False
     _skips_on_device = False
@@ -76,13 +76,18 @@ def refuse_sharded(optimizer: Any, user: str, advice: str) -> None:
         )
 
 
+def belongs_to_fp16_optimizer(optimizer: Any) -> bool:
+    """Whether it is one, or one has put masters in the place of its parameters."""
+    params = {p for group in optimizer.param_groups for p in group["params"]}
+    holds_masters = not params.issuperset(getattr(optimizer, "_params_before_masters", ()))
+    return holds_masters or getattr(optimizer, "_scales_the_loss", False)
+
+
 def _claim_for_fp16_optimizer(optimizer: Any) -> None:
     """Refuse an optimizer whose gradients or masters someone else looks after: no update would reach the model."""
     if hasattr(optimizer, "_amp_stash"):
         raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
     refuse_sharded(optimizer, "FP16_Optimizer", "Leave it unwrapped, and scale the loss with torch.amp.GradScaler.")
-    params = {p for group in optimizer.param_groups for p in group["params"]}
-    holds_masters = not params.issuperset(getattr(optimizer, "_params_before_masters", ()))
-    if holds_masters or getattr(optimizer, "_scales_the_loss", False):
+    if belongs_to_fp16_optimizer(optimizer):
         raise RuntimeError("this optimizer is already an FP16_Optimizer, or inside one. Wrap a new optimizer.")
-    optimizer._params_before_masters = list(params)
+    optimizer._params_before_masters = [p for group in optimizer.param_groups for p in group["params"]]

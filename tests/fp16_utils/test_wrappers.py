@@ -180,6 +180,8 @@ def test_wrapping_twice_is_refused_and_the_first_wrapper_still_trains(wrapper, f
     for taken in (optimizer, inner):
         with pytest.raises(RuntimeError, match="already an FP16_Optimizer, or inside one"):
             wrapper(taken, **SMALL_START)
+        with pytest.raises(RuntimeError, match="does amp's job itself"):
+            amp.initialize([], taken, opt_level="O2", verbosity=0)
     optimizer.backward(params[0].sum())
     optimizer.step()
     assert params[0].tolist() == [0, 0, 0]

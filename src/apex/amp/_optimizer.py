@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex._master_weights import CHECKPOINT_KEY, check_saved
 from apex._ops import gate
-from apex._optimizer_wrapper import refuse_sharded
+from apex._optimizer_wrapper import belongs_to_fp16_optimizer, refuse_sharded
 from apex.amp import _gradients, _reports
 from apex.amp._amp_state import maybe_print
 from apex.amp._blocks import close_block
@@ -29,8 +29,8 @@ def innermost(optimizer: Any) -> Any:
 
 def check_attachable(optimizer: Any) -> None:
     """Raise what `attach` would run into, or what would afterwards train wrongly."""
-    if getattr(optimizer, "_scales_the_loss", False):
-        raise RuntimeError("an FP16_Optimizer does amp's job itself. Give amp the plain optimizer.")
+    if belongs_to_fp16_optimizer(optimizer):
+        raise RuntimeError("an FP16_Optimizer does amp's job itself. Give amp an optimizer that was never wrapped.")
     advice = "Give amp the model alone, then make the optimizer, and scale the loss with torch.amp.GradScaler."
     refuse_sharded(optimizer, "amp", advice)
     for group in optimizer.param_groups:
