@@ -12,12 +12,18 @@ import sys
 from side_by_side import IMPLEMENTATIONS, device_times
 
 SHAPES = {
-    "norm": [("layer", 8, 65536), ("layer", 64, 131072), ("rms", 16, 8192), ("rms", 1024, 4096), ("layer", 2**21, 17)],
+    "norm": [
+        *(("layer", *shape) for shape in ((8, 65536), (64, 131072), (256, 5120), (2048, 1024), (2**21, 17))),
+        *(("layer", *shape) for shape in ((2**20, 3), (200000, 8), (100000, 24), (30000, 49), (3000, 1001))),
+        *(("rms", *shape) for shape in ((16, 8192), (128, 16384), (1024, 4096), (500000, 50), (16384, 128))),
+    ],
     "cross_entropy": [(2**20, 10), (65536, 1000), (32768, 257), (16, 256000), (128, 50257), (64, 2**20)],
     "softmax": [
         ("causal", 256, 16, 64),
         ("causal", 8, 12, 777),
         ("causal", 1, 1, 8192),
+        ("causal", 256, 8, 81),
+        ("causal", 1024, 8, 32),
         ("masked", 512, 12, 49),
         ("masked", 64, 12, 197),
         ("masked", 1, 4, 4096),
@@ -30,7 +36,7 @@ SHAPES = {
     "optimizer": [
         *(
             (rule, model)
-            for rule in ("adam", "sgd", "clip")
+            for rule in ("adam", "sgd", "adagrad", "clip")
             for model in ("mobilenet_v2", "odd-sizes", "one-table", "lora")
         ),
         ("adam", "densenet201"),

@@ -2,12 +2,12 @@
 
 import importlib.util
 import os
-import sys
 
 import hypothesis
 import pytest
 import torch
 
+from apex._signatures import forget_all
 from support.amp import forget_amp
 from support.ranks import join
 from support.transformer import forget_model_parallelism
@@ -92,13 +92,14 @@ def launches(monkeypatch):
 def as_in_a_fresh_process(monkeypatch):
     monkeypatch.delenv("APEX_BACKEND", raising=False)
     torch.manual_seed(0)
+    if HAS_TRITON:  # so that a test's first call is recorded, and its second replayed
+        monkeypatch.setattr("apex._kernels.replay.PLAIN_CALLS", 0)
     yield
     forget_amp()
     forget_model_parallelism()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    if "apex._kernels.replay" in sys.modules:  # a test may have changed launch settings
-        sys.modules["apex._kernels.replay"].forget_scripts()
+    forget_all()  # a test may have changed launch settings
 
 
 def pytest_collection_modifyitems(items):

@@ -140,10 +140,11 @@ def test_saves_only_its_arguments(kernel_device):
         (2, torch.ones(1, device="meta"), "is on meta"),
         (3, 7, "num_real_classes is 7"),
         (5, -1.0, "gamma"),
+        (6, 10.0, "label_smoothing is 10"),
     ],
 )
 def test_bad_input(index, value, words):
-    arguments = [*example("cpu"), torch.ones(1), 6, 0.25, 2.0]
+    arguments = [*example("cpu"), torch.ones(1), 6, 0.25, 2.0, 0.0]
     arguments[index] = value
     with pytest.raises(RuntimeError, match=words):
         focal_loss(*arguments)

@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from apex._ops.dense import padding
 from apex.mlp import MLP, MlpFunction, mlp_function
-from support import FLOATS, assert_close, no_host_sync
+from support import FLOATS, assert_close, no_host_sync, saved_tensors
 from support.layers import DTYPES, assert_matches, layouts, replayed, small_integers, with_parameters
 
 ACTIVATIONS = [lambda z: z, lambda z: torch.where(z > 0, z, 0), lambda z: 1 / (1 + (-z).exp())]
@@ -69,6 +70,20 @@ def test_many_rows_and_widths_that_are_not_multiples_of_four(device, dtype):
     assert_matches(lambda *t: MlpFunction.apply(1, 1, *t), formula(1, 1), tensors, 3)
     with torch.no_grad():
         assert_close(mlp_function(1, 1, *tensors), formula(1, 1)(*[t.double() for t in tensors]))
+
+
+@pytest.mark.parametrize(("bias", "activation"), [(1, 1), (0, 0), (1, 2)])
+def test_large_products_get_widths_that_are_multiples_of_eight(kernel_device, monkeypatch, bias, activation):
+    monkeypatch.setattr(padding, "LEAST_WORK", 1)
+    monkeypatch.setattr(padding, "LEAST_NEIGHBOUR", 1)
+    draw = smooth if activation == 2 else small_integers
+    tensors = arguments([2, 5], [13, 11, 3], bias, kernel_device, torch.float16, draw)
+    y = assert_matches(lambda *t: mlp_function(bias, activation, *t), formula(bias, activation), tensors, 8)
+    assert y.shape == (2, 5, 3) and y.is_contiguous()
+    _, saved = saved_tensors(lambda: mlp_function(bias, activation, *[t.requires_grad_() for t in tensors]))
+    assert {t.shape[1] for t in saved if t.dim() == 2} == (
+        {16, 11, 8} if activation == 2 else {16, 8} if activation else {16}
+    )
 
 
 @pytest.mark.parametrize(("leading", "sizes"), [([0], [4, 3]), ([2, 0], [4, 3]), ([5], [0, 3]), ([5], [4, 0, 3])])

@@ -81,6 +81,21 @@ def test_wide_rows(kind, width, device):
 
 
 @both_norms
+@pytest.mark.parametrize("width", [20001, 36865, 40000])
+def test_wide_rows_too_few_to_fill_the_device_are_shared_out(kind, width, kernel_device, launches):
+    x = torch.randn(1, width, device=kernel_device) + torch.linspace(0, 9, width, device=kernel_device)
+    check(make(kind, width, kernel_device), x)
+    assert launches.count("_row_norm_forward_wide") == (2 if width > 32768 else 0)
+
+
+@both_norms
+@pytest.mark.parametrize("rows", [5, 131, 132, 300])
+@pytest.mark.parametrize("width", [32769, 36865, 65536, 600001])
+def test_wide_rows_on_either_side_of_sharing(kind, rows, width, gpu):
+    check(make(kind, width, gpu, torch.bfloat16), torch.randn(rows, width, device=gpu).add(3).bfloat16())
+
+
+@both_norms
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
 @pytest.mark.parametrize("shape", [(37,), (3, 7), (3, 43), (33001,)])
 def test_memory_efficient(kind, dtype, shape, device):
@@ -106,9 +121,9 @@ def test_a_zero_weight_leaves_gradients_finite(memory_efficient, eps, device):
     assert all(grad.isfinite().all() for grad in grads)
 
 
-@pytest.mark.parametrize("width", [73, 521, 2050, 4103, 13001])
-def test_odd_rows_touch_nothing_outside_their_tensors(width, kernel_device):
-    x = torch.randn(9, width, dtype=torch.float16)
+@pytest.mark.parametrize(("rows", "width"), [(9, 73), (9, 521), (9, 2050), (9, 4103), (9, 13001), (1, 36867)])
+def test_odd_rows_touch_nothing_outside_their_tensors(rows, width, kernel_device):
+    x = torch.randn(rows, width, dtype=torch.float16)
     with accesses_stay_inside(kernel_device):
         check(make(FusedLayerNorm, width, kernel_device, torch.float16), x)
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.column_sums import column_sums
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
 
 
@@ -43,7 +44,9 @@ def _activation_backward(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     width = width // ALIGN * ALIGN  # tells the compiler how wide an access may be
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((ROWS, BLOCK), tl.float32)

@@ -12,9 +12,9 @@ from torch import Tensor
 from apex._kernels import batch_norm_plan as plans
 from apex._kernels.batch_norm_forward import before_relu, feature_of, load_norm, load_spread
 from apex._kernels.channel_statistics import SIZES, channel_totals, locate, new_partials, store_partials, tile_at
-from apex._kernels.dependent_launch import await_previous, early_launch
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher
-from apex._kernels.patient_replay import patiently_replayed
+from apex._kernels.replay import replayed
 
 
 @Launcher
@@ -109,7 +109,7 @@ def _batch_norm_merge_sums(
         tl.store(dbias + feature, total, present)
 
 
-@patiently_replayed
+@replayed
 def local_gradients(
     dy: Tensor,
     x: Tensor,
@@ -148,7 +148,7 @@ def local_gradients(
         *folding.divisors(),
         *plan.sizes,
     )
-    _batch_norm_backward(device, plan.grid, *arguments, RELU=relu, **plan.constants, **early_launch(device))
+    _batch_norm_backward(device, plan.grid, *arguments, RELU=relu, **plan.constants)
     if reduces:
         places, adjacent = folding.partials_of_a_feature(plan)
         grid, constants = plans.plan_merge(features, places * adjacent, device)
@@ -157,7 +157,7 @@ def local_gradients(
     return dx, dz, dweight, dbias, sums
 
 
-@patiently_replayed
+@replayed
 def input_gradient(
     dy: Tensor,
     x: Tensor,
@@ -173,7 +173,5 @@ def input_gradient(
     folding, dx = plans.fold(x, axis), torch.empty_like(x)
     plan = plans.plan_outputs(folding, x.device, inputs=2)
     arguments = (dy, x, None, moments, weight, bias, sums, None, None, dx, eps, folding.features, *folding.divisors())
-    _batch_norm_backward(
-        x.device, plan.grid, *arguments, *plan.sizes, RELU=relu, **plan.constants, **early_launch(x.device)
-    )
+    _batch_norm_backward(x.device, plan.grid, *arguments, *plan.sizes, RELU=relu, **plan.constants)
     return dx

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from apex._kernels import batch_norm_plan as plans
 from apex._kernels.channel_statistics import SIZES, load_affine, locate, pair_at, partial_moments, tile_at
-from apex._kernels.dependent_launch import await_previous, early_launch
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher
-from apex._kernels.patient_replay import patiently_replayed
+from apex._kernels.replay import replayed
 
 
 @triton.jit
@@ -183,7 +183,7 @@ def _pool(parts: Tensor, running: tuple, features: int, pairs: int, runs: tuple)
     return moments
 
 
-@patiently_replayed
+@replayed
 def measure(
     x: Tensor,
     axis: int,
@@ -201,7 +201,7 @@ def measure(
     return _pool(partial_moments(x, plan), running, folding.features, places * adjacent, runs)
 
 
-@patiently_replayed
+@replayed
 def pool(
     rows: Tensor,
     running_mean: Tensor | None,
@@ -213,7 +213,7 @@ def pool(
     return _pool(rows, (running_mean, running_var, batches, momentum), rows.shape[1] // 2, rows.shape[0], (None,) * 4)
 
 
-@patiently_replayed
+@replayed
 def normalise(
     x: Tensor,
     z: Tensor | None,
@@ -228,5 +228,5 @@ def normalise(
     folding, y = plans.fold(x, axis), torch.empty_like(x)
     plan = plans.plan_outputs(folding, x.device)
     arguments = (x, z, moments, weight, bias, y, eps, folding.features, *folding.divisors(), *plan.sizes)
-    _batch_norm_forward(x.device, plan.grid, *arguments, RELU=relu, **plan.constants, **early_launch(x.device))
+    _batch_norm_forward(x.device, plan.grid, *arguments, RELU=relu, **plan.constants)
     return y

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from apex._kernels.channel_statistics import Plan, Tiling, make_plan
-from apex._kernels.dependent_launch import early_launch
 from apex._kernels.launcher import cdiv, multiprocessors, next_power_of_2
 
 MOST_TILES = 1024  # in a run; more would lose digits in its sums
@@ -114,7 +113,7 @@ def plan_merge(features: int, pairs: int, device: torch.device) -> tuple[tuple[i
         band, block, warps = (32, 8, 4) if pairs <= 16 else (4, 128, 4)
     else:
         band, block, warps = (1, 256, 4) if features > 2 * multiprocessors(device) else (1, 1024, 8)
-    return (cdiv(features, band),), {"BAND": band, "BLOCK": block, "num_warps": warps, **early_launch(device)}
+    return (cdiv(features, band),), {"BAND": band, "BLOCK": block, "num_warps": warps}
 
 
 @functools.cache

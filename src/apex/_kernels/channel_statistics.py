@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from apex._kernels.dependent_launch import await_previous, early_launch
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
 
 # Every kernel that calls `locate` takes these, and none is compiled again when they change.
@@ -237,5 +237,5 @@ def new_partials(x: torch.Tensor, plan: Plan) -> torch.Tensor:
 def partial_moments(x: torch.Tensor, plan: Plan) -> torch.Tensor:
     """What `run_moments` gives, for every sample, channel and run."""
     partials = new_partials(x, plan)
-    _channel_moments(x.device, plan.grid, x, partials, *plan.sizes, **plan.constants, **early_launch(x.device))
+    _channel_moments(x.device, plan.grid, x, partials, *plan.sizes, **plan.constants)
     return partials

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv
 
 
@@ -17,7 +18,9 @@ def _column_sums(
     width: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     plane = tl.program_id(1)
     total = tl.zeros((ROWS, BLOCK), tl.float32)

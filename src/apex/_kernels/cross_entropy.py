@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, multiprocessors
 from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_logits import (
@@ -79,8 +80,10 @@ def _cross_entropy_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Given `partials`, a program covers only `span` elements of its rows, and `_cross_entropy_merge` finishes."""
+    await_previous(EARLY)
     row, present = rows_of(tl.program_id(0), rows, ROWS)
     label, active = _load_labels(labels, row, present, width, padding)
     start, begin = row.to(tl.int64) * row_stride, tl.program_id(1).to(width.dtype) * span
@@ -116,7 +119,9 @@ def _cross_entropy_merge(
     smoothing: tl.tensor,
     splits: tl.tensor,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     row, split = tl.program_id(0), tl.arange(0, BLOCK)
     partial = partials + 3 * (row * splits + split)
     split_tops = tl.load(partial, split < splits, other=LOWEST)
@@ -152,7 +157,9 @@ def _cross_entropy_backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     row, present = rows_of(tl.program_id(0) // steps, rows, ROWS)
     label, active = _load_labels(labels, row, present, width, padding)
     dloss = tl.load(dlosses + row.to(tl.int64) * dloss_stride, active, other=0.0).to(tl.float32)

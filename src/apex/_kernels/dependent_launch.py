@@ -1,6 +1,7 @@
-"""Lets a kernel be scheduled while the one before it on the stream still runs, which saves a microsecond a launch.
+"""Lets a kernel be scheduled as the one before it on the stream ends, which saves a microsecond or two a launch.
 
 This is NVIDIA's programmatic dependent launch. The kernel takes `EARLY`, and calls `await_previous` before any access.
+No kernel releases its successor sooner than it ends: the waiting programs would crowd the first free multiprocessors.
 """
 
 import functools
@@ -15,7 +16,6 @@ import triton.language as tl
 def await_previous(EARLY: tl.constexpr) -> None:
     if EARLY:  # written out, because a Triton built for AMD alone has no `extra.cuda`
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 @functools.cache

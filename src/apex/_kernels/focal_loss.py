@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
 
@@ -103,7 +104,9 @@ def _focal_loss(
     REAL: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     first = tl.program_id(0).to(tl.int64) * BLOCK
     anchor = first // CLASSES
     column = (first - anchor * CLASSES).to(tl.int32)

@@ -18,6 +18,7 @@ from apex._kernels.channel_statistics import (
     store_partials,
     tile_at,
 )
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.group_norm_forward import load_group_pair, plan_for, sigmoid
 from apex._kernels.launcher import Launcher, cdiv
 from apex._kernels.replay import replayed
@@ -101,8 +102,10 @@ def _group_norm_backward(
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Writes whichever of `partials` and `dx` is given. For dx it needs `lines`, or else a whole group."""
+    await_previous(EARLY)
     program = tl.program_id(0)
     if lines is not None:  # backwards, since what was read last is still in the L2 cache
         program = tl.num_programs(0) - 1 - program
@@ -145,8 +148,10 @@ def _group_norm_merge_sums(
     runs: tl.tensor,
     BAND: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The first `bands` programs each take BAND channels of the parameters; the others one group's offset and slope."""
+    await_previous(EARLY)
     program = tl.program_id(0)
     if program < bands:
         channel = program * BAND + tl.arange(0, BAND)[:, None]

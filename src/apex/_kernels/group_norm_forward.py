@@ -22,6 +22,7 @@ from apex._kernels.channel_statistics import (
     split_tiling,
     tile_at,
 )
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, next_power_of_2
 from apex._kernels.replay import replayed
 
@@ -50,8 +51,15 @@ def load_group_pair(
 @Launcher
 @triton.jit(do_not_specialize=["pairs", "positions", "run"])
 def _group_norm_merge_moments(
-    partials: tl.tensor, moments: tl.tensor, pairs: tl.tensor, positions: tl.tensor, run: tl.tensor, BLOCK: tl.constexpr
+    partials: tl.tensor,
+    moments: tl.tensor,
+    pairs: tl.tensor,
+    positions: tl.tensor,
+    run: tl.tensor,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     group = tl.program_id(0).to(tl.int64)
     mean, variance = merged_moments(partials + 2 * group * pairs, pairs, positions, run, BLOCK)
     tl.store(moments + 2 * group, mean)
@@ -79,7 +87,9 @@ def _group_norm_forward(
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # backwards, since what was read last is still in the L2 cache
     sample, channel, _, walk = locate(
         program, channels, positions, span, run, CHANNELS_LAST, ALIGN, CHANNELS, POSITIONS

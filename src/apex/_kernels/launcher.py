@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import early_launch
 from apex._kernels.launch_ranges import describe_constants, launch_range, profiler
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
@@ -32,6 +33,7 @@ class Launcher:
 
     Call it as `kernel(device, grid, *arguments, **constants)`. The constants are the `tl.constexpr` parameters, which
     come last, and options such as `num_warps`. It runs on the current stream of `device`; an empty grid runs nothing.
+    A constant named `EARLY` is supplied here: see `dependent_launch`.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -73,13 +75,14 @@ class Bound:
         if compiled := self._compiled.get(tuple(key)):
             compiled((*grid, 1, 1)[:3], values)
             return compiled
+        constants = self._constants | early_launch(device) if "EARLY" in self._launcher.names else self._constants
         with contextlib.nullcontext() if index is None else torch.cuda.device(index):
-            kernel = self._launcher.launch_through_triton(grid, arguments, self._constants)
+            kernel = self._launcher.launch_through_triton(grid, arguments, constants)
         # The interpreter compiles nothing, and AMD's backend also specialises on the size of each allocation.
         if index is None or torch.version.hip is not None:
             return None
-        constants = [self._constants[name] for name in self._launcher.names[len(arguments) :]]
-        return self._compiled.setdefault(tuple(key), Compiled(kernel, index, constants))
+        trailing = [constants[name] for name in self._launcher.names[len(arguments) :]]
+        return self._compiled.setdefault(tuple(key), Compiled(kernel, index, trailing))
 
     def profiler_range(self, arguments: Sequence[Any]) -> Any:
         self._description = self._description or describe_constants(self._constants)
@@ -94,7 +97,7 @@ class Compiled:
         self._stream_of = triton.runtime.driver.active.get_current_stream
         self._has_rivals = torch.cuda.device_count() > 1
         if _RUNS_DIRECTLY:
-            self._run, self._setup = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+            self._run, self._setup = _entry_of(kernel)
 
     def __call__(self, grid: tuple[int, ...], values: Sequence[Any]) -> None:
         if self._has_rivals and torch.cuda.current_device() != self._index:
@@ -104,6 +107,15 @@ class Compiled:
             self._run(*grid, self._stream_of(self._index), *self._setup, *values, *self._constants)
         else:
             self.kernel[grid](*values, *self._constants, stream=self._stream_of(self._index))
+
+
+def _entry_of(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What launches `kernel`, and its arguments between the stream and the kernel's own."""
+    run, hooks = kernel.run, (kernel.packed_metadata, None, None, None)
+    # Triton 3.6 has a C function for each kernel, inside a wrapper that only adds scratch memory.
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        return run.launch, (kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *hooks)
+    return run, (kernel.function, *hooks)
 
 
 def _specialise(arguments: Sequence[Any], key: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels import bfloat16_formats, multi_tensor_rules
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import DTYPES, Launcher
 
 _TYPES = {**DTYPES, torch.int16: tl.int16}
@@ -103,7 +104,9 @@ def _multi_tensor_apply(
     REMAINDERS: tl.constexpr,
     MEASURE: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     tensor = tl.load(owners + tl.program_id(0))
     proceed = True if skip is None else tl.load(skip) == 0
     start = (tl.program_id(0) - tl.load(table + tensor)) * BLOCK
@@ -152,8 +155,10 @@ def _multi_tensor_combine(
     flag: tl.tensor,
     MEASURE: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Combines the chunks' partial results, in a fixed order: those of one tensor or, in the first program, all."""
+    await_previous(EARLY)
     tensor = tl.program_id(0) - (0 if total is None else 1)
     chunks = tl.load(table + count)
     first = tl.load(table + tl.maximum(tensor, 0))

@@ -15,50 +15,46 @@ from torch.overrides import TorchFunctionMode
 
 from apex._kernels.launch_ranges import profiler
 from apex._kernels.launcher import Bound, recording
+from apex._signatures import remembered
 
 Step = Callable[[list[Any]], None]  # takes the table of tensors: the arguments, then each result in turn
 
-MOST_SIGNATURES = 512  # per function
-_all_scripts: list[dict[Any, Any]] = []
+PLAIN_CALLS = 8  # recording costs about as much host time as this many replays save, and a shape may never come again
+
+_ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty_strided)
 
 
-class replayed:
+class _Script:
+    """What is known of a function for one signature."""
+
+    calls = 0
+    recorded: tuple[list[Step], Callable[[list[Any]], Any]] | None = None  # its steps, and what picks its results
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function whose course depends only on its arguments, and not on the values in its tensors.
 
     Arguments are positional: tensors, or hashable values that hold none. It returns a tensor, or a tuple of several
     tensors or None. It may launch kernels, and call operators that return tensors.
     """
+    script_for = remembered(lambda *_: _Script())
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._scripts: dict[Any, tuple[list[Step], Any]] = {}
-        _all_scripts.append(self._scripts)
-
-    def __call__(self, *arguments: Any) -> Any:
-        key = [
-            (a.shape, a.stride(), a.dtype, a.get_device(), a.data_ptr() % 16) if isinstance(a, Tensor) else a
-            for a in arguments
-        ]
-        return self.under(tuple(key), *arguments)
-
-    def under(self, key: Any, *arguments: Any) -> Any:
-        """For a caller that already has a `key` which settles all that the arguments' signature would."""
-        script = self._scripts.get(key)
-        if script is None:
-            if len(self._scripts) >= MOST_SIGNATURES:
-                self._scripts.clear()
-            result, self._scripts[key] = _record(self._function, arguments)
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        script = script_for(*arguments)
+        if script.recorded is None:
+            script.calls += 1
+            if script.calls <= PLAIN_CALLS:
+                return function(*arguments)
+            result, script.recorded = _record(function, arguments)
             return result
+        steps, pick_results = script.recorded
         table = [*arguments, None]
-        for step in script[0]:
+        for step in steps:
             step(table)
-        return script[1](table)
+        return pick_results(table)
 
-
-def forget_scripts() -> None:
-    """For tests and tuning, after changing a launch setting."""
-    for scripts in _all_scripts:
-        scripts.clear()
+    return call
 
 
 def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
@@ -92,7 +88,8 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         made = result if type(result) is tuple else (result,)
         if made and isinstance(made[0], Tensor) and not self._is_launching:
-            self.steps.append(_operator_step(func, *self._split(args), kwargs or {}, made is result))
+            step = _operator_step(func, *self._split(args), kwargs or {}, made is result)
+            self.steps.append(_allocation_step(result, step) if func in _ALLOCATORS and result.is_cuda else step)
             self.table += made
         return result
 
@@ -131,6 +128,14 @@ def _operator_step(func: Any, template: list[Any], links: list[tuple[int, int]],
         slot, rest = links[0][1], template[1:]
         return lambda table: store(table, call(table[slot], *rest))
     return lambda table: store(table, call(*_filled(template, links, table)))
+
+
+def _allocation_step(like: Tensor, otherwise: Step) -> Step:
+    """Inductor's allocator takes a third of the time of an operator, but knows only the current device."""
+    guards: Any = torch._C._dynamo.guards
+    allocate = functools.partial(guards._empty_strided_cuda, tuple(like.shape), like.stride(), like.dtype)
+    index, current_device = like.get_device(), torch._C._cuda_getDevice
+    return lambda table: table.append(allocate()) if current_device() == index else otherwise(table)
 
 
 def _uncompiled_step(launch: Any, template: list[Any], links: list[tuple[int, int]]) -> Step:

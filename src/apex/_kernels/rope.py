@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
 
@@ -66,8 +67,10 @@ def _rope(
     ROWS: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A row is one head of one token. Strides but `x_feature` are in units of ALIGN, which allows wide accesses."""
+    await_previous(EARLY)
     bands = tl.cdiv(batch * heads, ROWS)
     token = (tl.program_id(0) // bands).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     row = tl.program_id(0) % bands * ROWS + tl.arange(0, ROWS)[None, :, None]

@@ -12,11 +12,16 @@ import triton
 import triton.language as tl
 
 from apex._kernels.column_sums import column_sums
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, next_power_of_2, shared_memory
 from apex._kernels.replay import replayed
 from apex._kernels.row_norm_tiles import (
+    MOST_STRETCHES,
+    NARROW,
+    STRETCH,
     alignment,
     contiguous,
+    count_stretches,
     cut,
     edges,
     interior_start,
@@ -27,7 +32,9 @@ from apex._kernels.row_norm_tiles import (
     row_sum,
     rows_of,
     shifted,
+    split_narrow_row,
     split_row,
+    stretch_of,
 )
 
 HOLD_UP_TO = 8192  # beyond this width the gain is read again for every row, to spare registers
@@ -99,28 +106,42 @@ def _row_norm_sums(
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """Σ g·x̂ and Σ g of one row, with g = dy·gain. The rows go backwards, so the next kernel finds its first in L2."""
+    """Σ g·x̂ and Σ g of one stretch, with g = dy·gain. Rows go backwards, so the next kernel finds its first in L2."""
     row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     head, interior = measure_row((row % PERIOD).to(tl.int32), width, ALIGN, PERIOD)
+    first, length = stretch_of(interior, ALIGN, BLOCK)
+    await_previous(EARLY)
     source = _source(dy, saved, bias, means, rstds, row, True, interior_start(row, width, head, ALIGN))
     products = tl.zeros((BLOCK,), tl.float32)
     totals = tl.zeros((BLOCK,), tl.float32)
-    for i in range((interior - 1) // BLOCK + 1):
-        part = piece(i * BLOCK + tl.arange(0, BLOCK), width, head, interior)
+    for i in range((length - 1) // BLOCK + 1):
+        part = piece(first + i * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
         gain = load_gain(weight, part, ROUND, ONE_PLUS)
         grad, normalised = _load_terms(source, part, gain, width, least_gain, ROUND)
         products += grad * gain * normalised
         totals += grad * gain
-    ends = edges(tl.arange(0, 16), width, head, interior, PERIOD > 1)
+    ends = edges(tl.arange(0, 16), width, head, interior, tl.program_id(1) == 0 if PERIOD > 1 else False)
     end_gain = load_gain(weight, ends, ROUND, ONE_PLUS)
     end_grad, end_normalised = _load_terms(source, ends, end_gain, width, least_gain, ROUND)
-    tl.store(sums + 2 * row, tl.sum(products) + tl.sum(end_grad * end_gain * end_normalised))
-    tl.store(sums + 2 * row + 1, tl.sum(totals) + tl.sum(end_grad * end_gain))
+    sums += 2 * (row * tl.num_programs(1) + tl.program_id(1))
+    tl.store(sums, tl.sum(products) + tl.sum(end_grad * end_gain * end_normalised))
+    tl.store(sums + 1, tl.sum(totals) + tl.sum(end_grad * end_gain))
+
+
+@triton.jit
+def _load_sum(sums: tl.tensor, row: tl.tensor, present: tl.tensor, stretches: tl.tensor) -> tl.tensor:
+    if stretches is None:
+        total = tl.load(sums + 2 * row, present, other=0.0)
+    else:
+        stretch = tl.arange(0, MOST_STRETCHES)[None, :]
+        total = tl.sum(tl.load(sums + 2 * (row * stretches + stretch), present & (stretch < stretches), other=0.0))
+    return total
 
 
 @Launcher
-@triton.jit(do_not_specialize=["rows", "programs", "bands", "width"])
+@triton.jit(do_not_specialize=["rows", "programs", "bands", "stretches", "width"])
 def _row_norm_backward(
     dy: tl.tensor,
     saved: tl.tensor,
@@ -134,6 +155,7 @@ def _row_norm_backward(
     rows: tl.tensor,
     programs: tl.tensor,
     bands: tl.tensor,
+    stretches: tl.tensor,
     width: tl.tensor,
     least_gain: tl.tensor,
     CENTRED: tl.constexpr,
@@ -147,8 +169,10 @@ def _row_norm_backward(
     PIECES: tl.constexpr,
     STAGES: tl.constexpr,
     HOLD_GAIN: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`programs` is a multiple of PERIOD, so all the rows of one program are cut alike."""
+    await_previous(EARLY)
     program, first = tl.program_id(0), 0
     if sums is not None:
         program, first = program // bands, program % bands * (PIECES * BLOCK)
@@ -183,8 +207,8 @@ def _row_norm_backward(
             product = row_sum(products, PIECES)
             total = row_sum(g, PIECES) if CENTRED else 0.0
         else:
-            product = tl.load(sums + 2 * row, present, other=0.0)
-            total = tl.load(sums + 2 * row + 1, present, other=0.0) if CENTRED else 0.0
+            product = _load_sum(sums, row, present, stretches)
+            total = _load_sum(sums + 1, row, present, stretches) if CENTRED else 0.0
         for i in tl.static_range(len(parts)):
             result = source[4] * (g[i] - total / width - normalised[i] * (product / width))
             tl.store(dx + start + parts[i][0], result, present & parts[i][2])
@@ -201,6 +225,9 @@ def _row_norm_backward(
 
 def backward_schedule(interior: int, align: int, period: int, sums_per_column: int, element_bytes: int) -> Schedule:
     """`element_bytes` are read per element."""
+    if align < 4 and interior <= NARROW:
+        block, pieces = split_narrow_row(interior, 4)
+        return Schedule((128 if pieces > 1 else 512) // block, block, pieces, 4, 1, 8)
     # A multiprocessor's registers hold a row and two running sums per column up to 12288, or one sum up to 16384.
     if interior > (12288 if sums_per_column > 1 else 16384):
         block, pieces, rows, warps = 2048, 1, 1, 4
@@ -265,14 +292,15 @@ def backward(
 
     inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
     constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
-    sums = None
+    sums, stretches = None, 1
     if bands > 1:
-        sums = torch.empty((rows, 2), dtype=torch.float32, device=device)
-        _row_norm_sums(device, (rows,), *inputs, sums, width, least_gain, **constants, BLOCK=4096, num_warps=8)
+        stretches = count_stretches(rows, width, device)
+        sums = torch.empty((rows, stretches, 2), dtype=torch.float32, device=device)
+        _row_norm_sums(device, (rows, stretches), *inputs, sums, width, least_gain, **constants, **STRETCH)
     _row_norm_backward(
         device,
         (programs * bands,),
-        *(*inputs, sums, dx, shares, rows, programs, bands, width, least_gain),
+        *(*inputs, sums, dx, shares, rows, programs, bands, stretches if stretches > 1 else None, width, least_gain),
         **constants,
         CENTRED=centred,
         BIAS_SHARE=planes == 2,

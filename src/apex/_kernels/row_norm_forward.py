@@ -7,11 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import DTYPES, Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
 from apex._kernels.row_norm_tiles import (
+    MOST_STRETCHES,
+    NARROW,
+    STRETCH,
     alignment,
     contiguous,
+    count_stretches,
     cut,
     edges,
     interior_start,
@@ -23,7 +28,9 @@ from apex._kernels.row_norm_tiles import (
     row_sum,
     rows_of,
     shifted,
+    split_narrow_row,
     split_row,
+    stretch_of,
 )
 
 
@@ -70,7 +77,9 @@ def _row_norm_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     head, interior = measure_row(tl.program_id(0) % PERIOD, width, ALIGN, PERIOD)
     parts = cut(0, width, head, interior, ALIGN, PERIOD, ROWS, BLOCK, PIECES)
     row = rows_of(tl.program_id(0), ROWS, PERIOD)
@@ -96,6 +105,49 @@ def _row_norm_forward(
         tl.store(y + start + parts[i][0], result, present & parts[i][2])
 
 
+@triton.jit
+def _moments(
+    x: tl.tensor,
+    origin: tl.tensor,
+    length: tl.tensor,
+    at_ends: tl.tensor,
+    has_end: tl.tensor,
+    CENTRED: tl.constexpr,
+    ROUND: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The count, mean and sum of squared deviations of `length` elements and the edges, measured from `origin`."""
+    lanes, blocks = tl.arange(0, BLOCK), (length - 1) // BLOCK + 1
+    lane_means = tl.zeros((BLOCK,), tl.float32)
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for i in range(blocks):
+        mask = i * BLOCK + lanes < length
+        values = load_rounded(x + i * BLOCK + lanes, mask, ROUND) - origin
+        if CENTRED:  # Welford's update, lane by lane
+            step = tl.where(mask, values - lane_means, 0.0)
+            lane_means += step * (1.0 / (i + 1))
+            squares += step * (values - lane_means)
+        else:
+            squares += values * values
+    count, mean = length + tl.sum(has_end.to(tl.float32)), 0.0
+    if CENTRED:
+        counts = tl.where((blocks - 1) * BLOCK + lanes < length, blocks, blocks - 1).to(tl.float32)
+        mean = (tl.sum(counts * lane_means) + tl.sum(at_ends)) / tl.maximum(count, 1.0)
+        squares += counts * (lane_means - mean) * (lane_means - mean)
+    at_ends = tl.where(has_end, at_ends - mean, 0.0)
+    return count, mean, tl.sum(squares) + tl.sum(at_ends * at_ends)
+
+
+@triton.jit
+def _merged(partials: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """The mean and the sum of squared deviations of a row, from what `_moments` gave for each of its stretches."""
+    stretch = tl.arange(0, MOST_STRETCHES)
+    at, mask = partials + 3 * stretch, stretch < tl.num_programs(1)
+    counts, means = tl.load(at, mask, other=0.0), tl.load(at + 1, mask, other=0.0)
+    mean = tl.sum(counts * means) / width
+    return mean, tl.sum(tl.load(at + 2, mask, other=0.0) + counts * (means - mean) * (means - mean))
+
+
 @Launcher
 @triton.jit(do_not_specialize=["width"])
 def _row_norm_forward_wide(
@@ -105,6 +157,7 @@ def _row_norm_forward_wide(
     y: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
+    partials: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
     ROUND: tl.constexpr,
@@ -112,42 +165,45 @@ def _row_norm_forward_wide(
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """For rows that do not fit in registers: two passes, the second mostly from the L2 cache."""
+    """For rows that do not fit in registers: two passes, the second mostly from the L2 cache.
+
+    With `partials`, several programs share a row, and each pass is a launch: first without `y`, then with it.
+    """
     head, interior = measure_row(tl.program_id(0) % PERIOD, width, ALIGN, PERIOD)
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    x += interior_start(row, width, head, ALIGN)
-    y += interior_start(row, width, head, ALIGN)
+    first, length = stretch_of(interior, ALIGN, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    is_first, start = tl.program_id(1) == 0, interior_start(row, width, head, ALIGN)
+    await_previous(EARLY)
+    x += start
     origin = 0.0 if means is None else load_rounded(x, True, ROUND)
-    ends = edges(tl.arange(0, 16), width, head, interior, PERIOD > 1)
+    ends = edges(tl.arange(0, 16), width, head, interior, is_first if PERIOD > 1 else False)
     at_ends = tl.where(ends[2], load_rounded(x + ends[0], ends[2], ROUND) - origin, 0.0)
-    lane_means = tl.zeros((BLOCK,), tl.float32)
-    squares = tl.zeros((BLOCK,), tl.float32)
-    blocks = (interior - 1) // BLOCK + 1
-    for i in range(blocks):
-        mask = i * BLOCK + lanes < interior
-        values = load_rounded(x + i * BLOCK + lanes, mask, ROUND) - origin
-        if means is None:
-            squares += values * values
-        else:  # Welford's update, lane by lane
-            step = tl.where(mask, values - lane_means, 0.0)
-            lane_means += step * (1.0 / (i + 1))
-            squares += step * (values - lane_means)
-    mean = 0.0
-    if means is not None:
-        counts = tl.where((blocks - 1) * BLOCK + lanes < interior, blocks, blocks - 1).to(tl.float32)
-        mean = (tl.sum(counts * lane_means) + tl.sum(at_ends)) / width
-        squares += counts * (lane_means - mean) * (lane_means - mean)
-        tl.store(means + row, origin + mean)
-    at_ends = tl.where(ends[2], at_ends - mean, 0.0)
-    rstd = tl.rsqrt((tl.sum(squares) + tl.sum(at_ends * at_ends)) / width + eps)
-    tl.store(rstds + row, rstd)
-    tl.store(y + ends[0], _affine(at_ends * rstd, weight, bias, ends, ROUND, ONE_PLUS), ends[2])
-    for i in range(blocks):
-        part = piece((blocks - 1 - i) * BLOCK + lanes, width, head, interior)  # backwards: the end was read last
-        values = rounded(tl.load(x + part[0], part[2], eviction_policy="evict_first"), ROUND) - origin
-        result = _affine((values - mean) * rstd, weight, bias, part, ROUND, ONE_PLUS)
-        tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
+    if partials is not None:
+        partials += 3 * row * tl.num_programs(1)
+    if partials is None or y is None:
+        count, mean, squares = _moments(x + first, origin, length, at_ends, ends[2], means is not None, ROUND, BLOCK)
+    else:
+        mean, squares = _merged(partials, width)
+    if y is None:
+        partials += 3 * tl.program_id(1)
+        tl.store(partials, count)
+        tl.store(partials + 1, mean)
+        tl.store(partials + 2, squares)
+    else:
+        y += start
+        rstd = tl.rsqrt(squares / width + eps)
+        tl.store(rstds + row, rstd, is_first)
+        if means is not None:
+            tl.store(means + row, origin + mean, is_first)
+        tl.store(y + ends[0], _affine((at_ends - mean) * rstd, weight, bias, ends, ROUND, ONE_PLUS), ends[2])
+        blocks = (length - 1) // BLOCK + 1
+        for i in range(blocks):  # backwards: the end was read last
+            part = piece(first + (blocks - 1 - i) * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
+            values = rounded(tl.load(x + part[0], part[2], eviction_policy="evict_first"), ROUND) - origin
+            result = _affine((values - mean) * rstd, weight, bias, part, ROUND, ONE_PLUS)
+            tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
 
 
 def forward_tiling(interior: int, align: int, period: int) -> Tiling:
@@ -155,6 +211,9 @@ def forward_tiling(interior: int, align: int, period: int) -> Tiling:
     most_warps = 16 if torch.version.hip else 32  # 1024 threads
     if interior > 32768:
         return Tiling(1, 16384, 0, most_warps)
+    if align < 4 and interior <= NARROW:
+        block, pieces = split_narrow_row(interior, 8)
+        return Tiling((256 if pieces > 1 else 512) // block, block, pieces, 2)
     block, pieces = split_row(interior, 32 if interior <= 512 else 256)
     if pieces > 5 and interior <= 512:  # too many registers for the padding that is saved
         block, pieces = next_power_of_2(interior), 1
@@ -186,17 +245,15 @@ def forward(
     means = torch.empty_like(rstds) if centred else None
     tensors = (x, *shifted(weight, bias, width, period), y, means, rstds)
     tiling = forward_tiling(width // align * align, align, period)
-    constants = {
-        "ROUND": round_to and DTYPES[round_to],
-        "ONE_PLUS": one_plus,
-        "ALIGN": align,
-        "PERIOD": period,
-        "BLOCK": tiling.block,
-        "num_warps": tiling.warps,
-    }
+    constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
+    block, warps = tiling.block, tiling.warps
     if tiling.pieces:
-        grid = (cdiv(rows, tiling.rows),)
-        _row_norm_forward(device, grid, *tensors, rows, width, eps, ROWS=tiling.rows, PIECES=tiling.pieces, **constants)
+        constants |= {"ROWS": tiling.rows, "BLOCK": block, "PIECES": tiling.pieces, "num_warps": warps}
+        _row_norm_forward(device, (cdiv(rows, tiling.rows),), *tensors, rows, width, eps, **constants)
+    elif (stretches := count_stretches(rows, width, device)) == 1:
+        _row_norm_forward_wide(device, (rows,), *tensors, None, width, eps, **constants, BLOCK=block, num_warps=warps)
     else:
-        _row_norm_forward_wide(device, (rows,), *tensors, width, eps, **constants)
+        partials = torch.empty((rows, stretches, 3), dtype=torch.float32, device=device)
+        for given in ((x, None, None, None, means, rstds), tensors):
+            _row_norm_forward_wide(device, (rows, stretches), *given, partials, width, eps, **constants, **STRETCH)
     return y, means, rstds

@@ -12,7 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
-from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.dependent_launch import await_previous
+from apex._kernels.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
+
+NARROW = 128  # the widest row that `split_narrow_row` is for
+
+# Where wide rows are too few to fill the GPU, each is cut into stretches, with a program for each.
+MOST_STRETCHES = tl.constexpr(128)
+STRETCH = {"BLOCK": 4096, "num_warps": 8}
 
 
 @triton.jit
@@ -31,6 +38,16 @@ def rows_of(tile: tl.tensor, ROWS: tl.constexpr, PERIOD: tl.constexpr) -> tl.ten
 @triton.jit
 def interior_start(row: tl.tensor, width: tl.tensor, head: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     return (row * width + head) // ALIGN * ALIGN
+
+
+@triton.jit
+def stretch_of(interior: tl.tensor, ALIGN: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Where in the interior the stretch of this program, along the grid's second axis, begins; and its length."""
+    blocks = (interior - 1) // BLOCK + 1
+    share = tl.cdiv(blocks, tl.num_programs(1))
+    first = tl.minimum(tl.program_id(1) * share, blocks).to(tl.int64) * BLOCK
+    length = tl.maximum(tl.minimum(interior - first, share.to(tl.int64) * BLOCK), 0)
+    return tl.minimum(first, interior).to(interior.dtype) // ALIGN * ALIGN, length.to(interior.dtype) // ALIGN * ALIGN
 
 
 @triton.jit
@@ -112,8 +129,15 @@ def load_gain(weight: tl.tensor, part: tl.tuple, ROUND: tl.constexpr, ONE_PLUS: 
 @Launcher
 @triton.jit(do_not_specialize=["width"])
 def _row_norm_shift(
-    weight: tl.tensor, bias: tl.tensor, weights: tl.tensor, biases: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+    weight: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    biases: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     head, lanes = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     target, mask = head * ((width + 7) // 8 * 8) + lanes, head + lanes < width
     if weight is not None:
@@ -145,6 +169,21 @@ def alignment(width: int, element_bytes: int) -> tuple[int, int]:
     if align * element_bytes >= 8 or not 520 <= width < 2**27:
         return align, 1
     return 8, 8 // align
+
+
+def count_stretches(rows: int, width: int, device: torch.device) -> int:
+    if rows >= multiprocessors(device):
+        return 1
+    blocks = cdiv(width, STRETCH["BLOCK"])
+    return cdiv(blocks, cdiv(blocks, min(cdiv(8 * multiprocessors(device), rows), MOST_STRETCHES.value)))
+
+
+def split_narrow_row(width: int, least_eighth: int) -> tuple[int, int]:
+    """(block, pieces) for scalar accesses. Their cost is in sums across threads, so few threads share a row."""
+    whole = next_power_of_2(width)
+    is_five_eighths = whole // 8 >= least_eighth and 8 * width <= 5 * whole
+    block = whole // 8 if is_five_eighths else max(whole // 4, min(whole, 4))
+    return block, cdiv(width, block)
 
 
 def split_row(width: int, smallest_block: int) -> tuple[int, int]:

@@ -17,7 +17,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 # Narrower rows are mostly edge, so they take the widest access that their alignment allows.
-EDGES_FROM = 128
+EDGES_FROM = 64  # or twice that, if the access is 8 bytes
 
 
 class Tiling(NamedTuple):
@@ -51,7 +51,7 @@ def tile_rows(width: int, pitch: int, element_bytes: int, longest_step: int, lea
     """
     vector = 16 // element_bytes
     align = math.gcd(width, pitch, vector)
-    edges = align < vector and width >= EDGES_FROM
+    edges = align < vector and width >= EDGES_FROM * (2 if align * element_bytes == 8 else 1)
     if edges:
         align = vector
     interior = min(width // align * align, longest_step)

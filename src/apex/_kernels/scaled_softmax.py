@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv
 from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_tiles import (
@@ -90,7 +91,9 @@ def _scaled_softmax_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     row, start, present, seen = _locate(rows, width, CAUSAL, ROWS)
     if mask is not None:
         matrix = row // queries
@@ -169,7 +172,9 @@ def _scaled_softmax_backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous(EARLY)
     _, start, present, seen = _locate(rows, width, CAUSAL, ROWS)
     if LONG:
         total = tl.zeros((ROWS, 1), tl.float32)
@@ -186,9 +191,13 @@ def _scaled_softmax_backward(
         _store(dx, parts, _centre(probabilities, products, row_sum(products, PIECES)), scale, scale, PIECES, CAUSAL)
 
 
-def softmax_tiling(width: int, pitch: int, element_bytes: int, backward: bool) -> Tiling:
+def softmax_tiling(width: int, pitch: int, element_bytes: int, causal: bool) -> Tiling:
     """16 warps hold 16384 elements. A longer row goes in shorter steps, so that several programs share a processor."""
-    return tile_rows(width, pitch, element_bytes, 16384 if width < 16384 + 16 // element_bytes else 8192)
+    longest_step = 16384 if width < 16384 + 16 // element_bytes else 8192
+    # With too few threads to a causal row, its scalar part would be laid out differently from its pieces.
+    return tile_rows(
+        width, pitch, element_bytes, longest_step, 64 if causal and pitch * element_bytes % 16 == 0 else 32
+    )
 
 
 @replayed
@@ -200,7 +209,7 @@ def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bo
         strides = [stride if size > 1 else 0 for size, stride in zip(mask.shape[:3], mask.stride())]
         masking, pitch = (mask, x.shape[1], x.shape[2], *strides), math.gcd(width, *strides)
     y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    rows, tiling = x.numel() // width, softmax_tiling(width, pitch, x.element_size(), False)
+    rows, tiling = x.numel() // width, softmax_tiling(width, pitch, x.element_size(), causal)
     grid, options = (cdiv(rows, tiling.rows),), {"CAUSAL": causal, "LONG": tiling.steps(width) > 1}
     _scaled_softmax_forward(x.device, grid, x, y, rows, width, scale, *masking, **options, **constants(tiling))
     return y
@@ -210,7 +219,7 @@ def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bo
 def backward(dy: torch.Tensor, y: torch.Tensor, scale: float, causal: bool) -> torch.Tensor:
     width = y.shape[-1]
     dx = torch.empty_like(y, memory_format=torch.contiguous_format)
-    rows, tiling = y.numel() // width, softmax_tiling(width, width, y.element_size(), True)
+    rows, tiling = y.numel() // width, softmax_tiling(width, width, y.element_size(), causal)
     grid, options = (cdiv(rows, tiling.rows),), {"CAUSAL": causal, "LONG": tiling.steps(width) > 1}
     _scaled_softmax_backward(y.device, grid, dy, y, dx, rows, width, scale, **options, **constants(tiling))
     return dx

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.dependent_launch import await_previous
 from apex._kernels.launcher import Launcher, cdiv, next_power_of_2
 from apex._kernels.replay import replayed
 from apex._kernels.row_softmax_logits import (
@@ -55,8 +56,10 @@ def _transducer_normalise(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`moves` gets two numbers a cell: the log-probabilities of the blank and of the next label."""
+    await_previous(EARLY)
     row, _ = rows_of(tl.program_id(0), rows, ROWS)
     b, t, u, valid, _, own_steps, _ = locate(row, f_len, y_len, ends, (rows, batch, frames, steps), 1)
     label = _next_label(labels, b, u, valid & (u + 1 < own_steps), steps, width)
@@ -91,11 +94,13 @@ def _transducer_lattice(
     steps: tl.tensor,
     BLOCK: tl.constexpr,
     AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program per utterance and direction holds a diagonal. β is α's recursion on the mirrored lattice.
 
     The moves of `AHEAD` diagonals are loaded at once, since the wait for memory would otherwise be most of a step.
     """
+    await_previous(EARLY)
     b, is_alpha = tl.program_id(0), tl.program_id(1)
     _, _, own_frames, own_steps, _ = utterance(b, f_len, y_len, ends, (rows, batch, frames, steps), 1)
     lane = tl.arange(0, BLOCK)
@@ -150,8 +155,10 @@ def _transducer_gradient(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each cell is a cross entropy whose targets are the shares of alignments that leave it by blank and by label."""
+    await_previous(EARLY)
     row, present = rows_of(tl.program_id(0) // row_steps, rows, ROWS)
     b, t, u, valid, own_frames, own_steps, _ = locate(row, f_len, y_len, ends, (rows, batch, frames, steps), 1)
     waits, emits = valid & (t + 1 < own_frames), valid & (u + 1 < own_steps)

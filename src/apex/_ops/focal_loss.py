@@ -28,6 +28,8 @@ def settle(
         _check_tensors(logits, labels, divisor, real_classes)
     if not gamma >= 0:
         raise RuntimeError(f"gamma is {gamma}, but must be 0 or more.")
+    if not 0 <= smoothing <= 1:
+        raise RuntimeError(f"label_smoothing is {smoothing}, but must lie between 0 and 1.")
     return Options(int(real_classes), float(alpha), float(gamma), float(smoothing))
 
 

@@ -11,12 +11,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from apex._ops.torch_private import is_plain_eager
+from apex._signatures import PLAIN_TYPES as PLAIN_TYPES
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-PLAIN_TYPES = (Tensor, Parameter)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -38,10 +38,19 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test, in C++, that other tensors have the type, device, dtype, shape and strides of these. Keeps none alive."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def has_storage(*tensors: Tensor | None) -> bool:
+    """False for a tensor that has escaped from a transform, among others."""
+    return all(tensor is None or torch._C._has_storage(tensor) for tensor in tensors)
+
+
+_compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)  # only in builds for GPUs
+
+
+def addresses_of(tensors: Sequence[Tensor], known: list[int], positions: list[int]) -> list[int]:
+    """Each tensor's address: `known` itself, if that is quicker to confirm. `positions` count from 0."""
+    if _compare_addresses and type(tensors) is list and _compare_addresses(tensors, known, positions):
+        return known
+    return list(map(Tensor.data_ptr, tensors))
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -33,8 +33,6 @@ class FusedWrapper(OptimizerWrapper):
         dynamic_loss_args: dict[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        if hasattr(init_optimizer, "_amp_stash"):
-            raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
         arguments = {"scale_window": 1000, "min_loss_scale": 1.0, "max_loss_scale": None, **(dynamic_loss_args or {})}
         self._scaler = LossScaler("dynamic" if dynamic_loss_scale else static_loss_scale, **arguments)
         self._scaler._restarts_count = False  # so that the count tells when the last overflow was
@@ -150,7 +148,9 @@ class FusedWrapper(OptimizerWrapper):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes either wrapper's layout. The model is loaded separately, before or after."""
         names = ["dynamic_loss_scale", "cur_scale", "cur_iter"]
-        names += ["last_overflow_iter", "scale_factor", "scale_window"] if state_dict["dynamic_loss_scale"] else []
+        names += ["last_overflow_iter", "scale_factor", "scale_window"] if state_dict.get("dynamic_loss_scale") else []
+        if missing := [name for name in (*names, "optimizer_state_dict") if name not in state_dict]:
+            raise KeyError(f"the checkpoint has no {missing[0]!r}. Pass what an FP16_Optimizer's state_dict() gave.")
         values = {name: state_dict[name] for name in names}
         masters, inner = read_checkpoint(state_dict, self.fp16_groups, self._is_flat)
         self._inner.load_state_dict(inner)

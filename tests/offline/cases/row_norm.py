@@ -21,5 +21,6 @@ def run():
     ):
         x = torch.randn(3, *norm.normalized_shape, dtype=torch.bfloat16, requires_grad=True)
         norm.bfloat16()(x).sum().backward()
+    FusedLayerNorm(40001)(torch.randn(1, 40001)).sum().backward()  # a row that several programs share
     with torch.autocast("cpu"):
         FusedLayerNorm(1024)(torch.randn(3, 1024)).sum().backward()

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.batch_norm import passes
 from apex._ops.batch_norm.checks import check_input, check_per_channel
-from apex._ops.batch_norm.route import kernel_for, layout_of
+from apex._ops.batch_norm.route import layout_of, run
 from apex._ops.gate import use_kernel
 from apex._ops.operands import check_device, check_floating
 from apex._ops.precision import compute_dtype
@@ -82,8 +81,7 @@ def input_gradient(
 def _run(name: str, *arguments: Any) -> Any:
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     with torch.no_grad():
-        on_kernel = use_kernel(*tensors) and tensors[0].numel() > 0
-        return (kernel_for(name) if on_kernel else getattr(passes, name))(*arguments)
+        return run(name, use_kernel(*tensors) and tensors[0].numel() > 0, *arguments)
 
 
 def _dense(x: Tensor, axis: int, *others: Tensor | None) -> list[Any]:

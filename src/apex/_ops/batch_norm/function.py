@@ -11,7 +11,7 @@ from apex._ops.batch_norm.checks import one_value_error
 from apex._ops.batch_norm.ranks import gathered, has_arrived, summed
 from apex._ops.batch_norm.route import Route, Settings, check, route_for, run
 from apex._ops.batch_norm.twin import batch_norm_torch
-from apex._ops.gate import PLAIN_TYPES
+from apex._ops.gate import PLAIN_TYPES, backend
 from apex._ops.torch_private import bare_apply, is_plain_eager
 
 _PLAIN = frozenset((*PLAIN_TYPES, type(None)))
@@ -46,10 +46,10 @@ def batch_norm(
     options = (from_batch, group is not None, momentum, axis, eps, bool(relu))
     running = (running_mean, running_var, batches, momentum)
     if is_plain_eager() and _PLAIN.issuperset(map(type, tensors)):
-        route, apply = route_for(tensors, options), _bare_apply
+        route, apply = route_for(options, backend(), *tensors), _bare_apply
         x = x.contiguous(memory_format=route.layout)
     else:
-        route, apply = Route(Settings(*options), torch.contiguous_format, False, None), _Normalise.apply
+        route, apply = Route(Settings(*options), torch.contiguous_format, False, False), _Normalise.apply
         if not torch.jit.is_tracing():  # sizes are tensors there, and the operator checks them anyway
             check(tensors, route.settings)
     if not route.on_kernel and group is None:
@@ -59,7 +59,7 @@ def batch_norm(
     if not from_batch:
         moments = _snapshot(running_mean, running_var)
     elif group is None:
-        moments = run("measure", route.token, x, axis, *running)
+        moments = run("measure", route.on_kernel, x, axis, *running)
     else:
         with torch.no_grad():
             moments = _measure_on_ranks(x, running, route, group)
@@ -72,12 +72,12 @@ def _snapshot(running_mean: Any, running_var: Any) -> Tensor:
 
 
 def _measure_on_ranks(x: Tensor, running: tuple[Any, ...], route: Route, group: Any) -> Tensor:
-    key, axis = route.token if route.on_kernel else None, route.settings.axis
-    rows = gathered(run("measure", key, x, axis, *_NO_BUFFERS), group)
+    axis = route.settings.axis
+    rows = gathered(run("measure", route.on_kernel, x, axis, *_NO_BUFFERS), group)
     # Ranks with no value or one all raise together. Under NCCL they would have to wait for the device to know.
-    if route.token and x.numel() <= x.shape[axis] and has_arrived(rows, group) and rows[:, -1].sum() == 1:
+    if route.is_eager and x.numel() <= x.shape[axis] and has_arrived(rows, group) and rows[:, -1].sum() == 1:
         raise one_value_error(x)
-    return run("pool", key and (key, rows.shape[0]), rows, *running)
+    return run("pool", route.on_kernel, rows, *running)
 
 
 class _Normalise(torch.autograd.Function):
@@ -91,7 +91,7 @@ class _Normalise(torch.autograd.Function):
         ctx.route, ctx.group = route, group
         ctx.save_for_backward(x, z if relu else None, moments, weight, bias)
         if route.on_kernel:
-            return run("normalise", route.token, x, z, moments, weight, bias, axis, eps, relu)
+            return run("normalise", True, x, z, moments, weight, bias, axis, eps, relu)
         return fresh(passes.normalise(x, z, moments, weight, bias, axis, eps, relu))
 
     @staticmethod
@@ -99,13 +99,10 @@ class _Normalise(torch.autograd.Function):
         x, z, moments, weight, bias = ctx.saved_tensors
         route, group, needs = ctx.route, ctx.group, ctx.needs_input_grad
         from_batch, _, _, axis, eps, relu = route.settings
-        key = None
-        if route.on_kernel and use_backward_kernel(dy):
-            # Autograd fixes shapes and devices. A hook on saved tensors can change the rest.
+        on_kernel = route.on_kernel and use_backward_kernel(dy)
+        if on_kernel:  # a hook on saved tensors can change their layout
             dy, x = dy.contiguous(memory_format=route.layout), x.contiguous(memory_format=route.layout)
             z = None if z is None else z.contiguous(memory_format=route.layout)
-            tensors = (dy, x, z, moments, weight, bias)
-            key = (route.token, needs, *[None if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors])
         elif from_batch and torch.is_grad_enabled():
             moments = passes.as_function_of(moments, x, axis, group)
         # Another rank may need the sums even if this one does not.
@@ -113,14 +110,14 @@ class _Normalise(torch.autograd.Function):
         needs_g = z is not None and (needs[1] or (needs[0] and from_batch))
         wanted = (needs[0] and not from_batch, needs_g, needs[2], needs[3], needs_sums)
         dx, g, dweight, dbias, sums = run(
-            "local_gradients", key, dy, x, z, moments, weight, bias, axis, eps, relu, wanted
+            "local_gradients", on_kernel, dy, x, z, moments, weight, bias, axis, eps, relu, wanted
         )
         if needs_g:
             dy, relu = g, False
         if needs_sums:
             sums = summed(sums, group)
             if needs[0]:
-                dx = run("input_gradient", key, dy, x, moments, weight, bias, sums, axis, eps, relu)
+                dx = run("input_gradient", on_kernel, dy, x, moments, weight, bias, sums, axis, eps, relu)
         return dx, dy if needs[1] else None, dweight, dbias, None, None, None
 
 

@@ -8,11 +8,12 @@ from torch import Tensor
 from apex._ops.batch_norm import passes
 from apex._ops.batch_norm.checks import check_input, check_per_channel, one_value_error
 from apex._ops.batch_norm.twin import needs_no_cast
-from apex._ops.gate import backend, kernels, use_kernel
+from apex._ops.gate import kernels, use_kernel
+from apex._ops.torch_private import has_storage
+from apex._signatures import remembered
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours.
 SMALL = 2**22
-MOST_ROUTES = 512
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -27,12 +28,10 @@ class Settings(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A `token` stands for the signatures of all the tensors, and so spares the kernels' replay its own."""
-
     settings: Settings
     layout: torch.memory_format
     on_kernel: bool
-    token: object
+    is_eager: bool
 
 
 def layout_of(x: Tensor, axis: int) -> torch.memory_format:
@@ -42,15 +41,10 @@ def layout_of(x: Tensor, axis: int) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def run(name: str, key: Any, *arguments: Any) -> Any:
-    """One of `passes`: there if `key` is None, or else on the kernels, replayed under `key`."""
-    if key is None:
-        return getattr(passes, name)(*arguments)
-    return kernel_for(name).under(key, *arguments)
-
-
-def kernel_for(name: str) -> Any:
-    return getattr(kernels("batch_norm_backward" if "gradient" in name else "batch_norm_forward"), name)
+def run(name: str, on_kernel: bool, *arguments: Any) -> Any:
+    """One of `passes`, or the kernels' function of that name."""
+    module = kernels("batch_norm_backward" if "gradient" in name else "batch_norm_forward") if on_kernel else passes
+    return getattr(module, name)(*arguments)
 
 
 def check(tensors: tuple[Any, ...], settings: Settings) -> None:
@@ -63,27 +57,10 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
         raise one_value_error(x)
 
 
-_routes: dict[Any, Route] = {}
-
-
-def route_for(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Route:
+@remembered
+def route_for(options: tuple[Any, ...], _backend: str, *tensors: Any) -> Route:
     """For plain tensors in eager code: x, z, the weight, the bias and the three buffers. `options` are `Settings`."""
-    try:
-        signatures = [
-            None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors
-        ]
-    except RuntimeError:  # no storage, as in a tensor that has escaped from a transform
-        return _decide(tensors, Settings(*options))._replace(on_kernel=False)
-    key = (*signatures, options, backend(), torch.is_grad_enabled())
-    route = _routes.get(key)
-    if route is None:
-        if len(_routes) >= MOST_ROUTES:
-            _routes.clear()
-        route = _routes[key] = _decide(tensors, Settings(*options))
-    return route
-
-
-def _decide(tensors: tuple[Any, ...], settings: Settings) -> Route:
+    settings = Settings(*options)
     check(tensors, settings)
     x, z = tensors[:2]
     vectors = [vector for vector in tensors[2:6] if vector is not None]
@@ -96,6 +73,7 @@ def _decide(tensors: tuple[Any, ...], settings: Settings) -> Route:
     on_kernel = (
         x.shape[settings.axis] > 0
         and all(vector.is_contiguous() for vector in vectors)
+        and has_storage(*tensors)
         and use_kernel(*tensors, small=is_just_pytorchs and x.numel() < SMALL)
     )
-    return Route(settings, layout_of(x, settings.axis), on_kernel, object())
+    return Route(settings, layout_of(x, settings.axis), on_kernel, is_eager=True)

@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
+from apex._ops.dense.padding import Padding, padded, padding_for
 from apex._ops.dense.passes import stack_backward, stack_forward, stack_inference
 from apex._ops.dense.stack import Activation, Stack, stack_of
 from apex._ops.dense.twin import dense_stack_torch
-from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.operands import follow_autocast
+from apex._ops.gate import PLAIN_TYPES, backend, use_kernel
+from apex._ops.operands import follow_autocast, operand_dtype
 from apex._ops.precision import autocast_dtype, autocast_off
 from apex._ops.torch_private import bare_apply, is_plain_eager
-
-# With fewer outputs than this in all layers together, fusing saves less than a backward pass in Python costs.
-SMALL = 2**22
+from apex._signatures import remembered
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -29,16 +28,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def dense_stack(x: Tensor, stack: Stack) -> Tensor:
     """The differentiable output for `x`, which may have any leading dimensions. Follows autocast."""
-    stack.check(x)
-    if not _is_fused(x, stack):
+    parameters = [*stack.weights, *stack.biases]
+    if not is_plain_eager():
+        stack.check(x)
         return dense_stack_torch(x, stack)
-    rows, parameters = as_rows(x), [*stack.weights, *stack.biases]
-    if autocast_dtype(x) is not None:
+    autocast = autocast_dtype(x)
+    is_fused, padding = _route_for(stack.activations, autocast, backend(), x, *parameters)
+    if not is_fused:
+        return dense_stack_torch(x, stack)
+    rows = as_rows(x)
+    if autocast is not None:
         rows, parameters = follow_autocast(rows), [None if p is None else follow_autocast(p) for p in parameters]
+    if padding is not None:
+        rows, parameters = padded(rows, parameters, padding)
     if torch.is_grad_enabled():
         y = _apply(stack.activations, rows, *parameters)
     else:
         y = stack_inference(rows, stack_of(parameters, stack.activations))
+    if padding is not None and padding[-1]:
+        y = F.pad(y, (0, -padding[-1]))
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -106,10 +114,19 @@ def backward_from_saved(
     return stack_backward(dy, (x, *hidden), kept, weights, activations, wanted, fused)
 
 
+@remembered
+def _route_for(
+    activations: tuple[Activation, ...], autocast: torch.dtype | None, _backend: str, x: Tensor, *parameters: Any
+) -> tuple[bool, Padding | None]:
+    """Checks the arguments. Returns whether the stack is fused, and how it is padded then."""
+    stack = stack_of(parameters, activations)
+    stack.check(x)
+    if not _is_fused(x, stack):
+        return False, None
+    return True, padding_for(x.numel() // x.shape[-1], stack, operand_dtype(x, autocast))
+
+
 def _is_fused(x: Tensor, stack: Stack) -> bool:
     if not is_plain_eager() or type(x) not in PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
         return False
-    size, widths = x.numel(), [weight.shape[0] for weight in stack.weights]
-    if not size or 0 in widths:
-        return False
-    return use_kernel(x, *stack.weights, *stack.biases, small=size // x.shape[-1] * sum(widths) < SMALL)
+    return all(t.numel() for t in (x, *stack.weights)) and use_kernel(x, *stack.weights, *stack.biases)

@@ -1,14 +1,15 @@
 """Group norm and instance norm: their checks, choice of path and autograd."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from apex._ops.autograd import gradients_through, use_backward_kernel
-from apex._ops.gate import kernels, use_kernel
+from apex._ops.gate import backend, kernels, use_kernel
 from apex._ops.group_norm.twin import group_norm_torch, in_layout, instance_norm_torch, is_channels_last
 from apex._ops.torch_private import bare_apply, is_plain_eager
+from apex._signatures import remembered
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours, unless the twin
 # has to add casts or layout copies to it.
@@ -17,11 +18,12 @@ SMALL = 2**21
 
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
     """Differentiable. The output has the dtype of `x`, and its channels are last in memory if those of `x` are."""
-    if not torch.jit.is_tracing():  # sizes are tensors there, and the operator checks them anyway
+    if is_eager := is_plain_eager():
+        if (route := _route_for(x, weight, bias, groups, backend())) is not None:
+            return _run_kernel(x, weight, bias, route, float(eps), silu, None)
+    elif not torch.jit.is_tracing():  # sizes are tensors there, and the operator checks them anyway
         _check(x, groups, weight, bias)
-    if _takes_kernel(x, weight, bias):
-        return _run_kernel(x, weight, bias, int(groups), float(eps), silu, None)
-    in_order = x.is_cpu and is_plain_eager() and type(x) is Tensor and x.dim() in (4, 5) and is_channels_last(x)
+    in_order = is_eager and x.is_cpu and type(x) is Tensor and x.dim() in (4, 5) and is_channels_last(x)
     return group_norm_torch(x, groups, weight, bias, eps, silu, in_order)
 
 
@@ -45,7 +47,7 @@ def instance_norm(
     _check(x, x.shape[1], weight, bias)
     _check_per_channel(x, running_mean=running_mean, running_var=running_var)
     moments: list[Tensor] = []
-    y = _run_kernel(x, weight, bias, x.shape[1], float(eps), False, moments)
+    y = _run_kernel(x, weight, bias, _kernel_route(x, weight, bias, x.shape[1]), float(eps), False, moments)
     if running_mean is not None and running_var is not None:
         mean, variance = moments[0].mean(0).unbind(1)
         running_mean.copy_(running_mean.float().lerp(mean, momentum))
@@ -75,17 +77,31 @@ def _takes_kernel(x: Tensor, *others: Tensor | None) -> bool:
     return use_kernel(x, *others, small=size < SMALL and x.dtype is torch.float32 and x.is_contiguous())
 
 
-def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, *options: Any) -> Tensor:
-    """Copies are made out here, where autograd sees them, so that the Function saves what the kernels read."""
-    channels_last = not x.is_contiguous() and (
-        x.is_contiguous(memory_format=torch.channels_last) or is_channels_last(x)
-    )
-    return _apply(
-        x if channels_last else x.contiguous(),
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        (groups, channels_last, *options),
-    )
+class _Route(NamedTuple):
+    groups: int
+    channels_last: bool
+    needs_copies: bool  # of tensors with gaps
+
+
+@remembered
+def _route_for(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, _backend: str) -> _Route | None:
+    """Checks the arguments. None stands for the twin."""
+    _check(x, groups, weight, bias)
+    return _kernel_route(x, weight, bias, groups) if _takes_kernel(x, weight, bias) else None
+
+
+def _kernel_route(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int) -> _Route:
+    channels_last = not x.is_contiguous() and is_channels_last(x)
+    others = (None if channels_last else x, weight, bias)
+    return _Route(int(groups), channels_last, not all(tensor is None or tensor.is_contiguous() for tensor in others))
+
+
+def _run_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, route: _Route, *options: Any) -> Tensor:
+    groups, channels_last, needs_copies = route
+    if needs_copies:  # made out here, where autograd sees them, so that the Function saves what the kernels read
+        x = x if channels_last else x.contiguous()
+        weight, bias = (None if tensor is None else tensor.contiguous() for tensor in (weight, bias))
+    return _apply(x, weight, bias, (groups, channels_last, *options))
 
 
 class _GroupNorm(torch.autograd.Function):

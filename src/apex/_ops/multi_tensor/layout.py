@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.rule import Columns
-from apex._ops.torch_private import metadata_guard
+from apex._ops.torch_private import addresses_of
+from apex._signatures import metadata_guard
 
 _ACCEPTED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int16)
 
@@ -119,6 +120,13 @@ def _dense_strides(entry: _Entry) -> tuple[int, ...] | None:
     return tuple(stride if size > 1 else 1 for stride, size in zip(entry.strides, entry.shape))
 
 
+class _Known(NamedTuple):
+    layout: Layout
+    guards: list[Callable[..., bool]]
+    addresses: list[list[int]]  # where the tensors of each list were last
+    positions: list[int]
+
+
 class LayoutCache:
     """Remembers layouts, and recognises their lists by all their metadata, never by identity or address."""
 
@@ -126,7 +134,7 @@ class LayoutCache:
     BUDGET, LEAST_COST, ALWAYS_KEPT = 2**22, 2**12, 16
 
     def __init__(self) -> None:
-        self._by_key: dict[Any, list[tuple[list[Callable[..., bool]], Layout]]] = {}
+        self._by_key: dict[Any, list[_Known]] = {}
         self._by_age: collections.deque[tuple[Any, int]] = collections.deque()
         self._cost = 0
         self._lock = threading.Lock()
@@ -136,13 +144,14 @@ class LayoutCache:
 
     def find(self, key: Any, lists: Columns) -> tuple[Layout, list[list[int]]] | None:
         """The layout and the addresses. Each list's are read right after its guard has brought it into the cache."""
-        for guards, layout in reversed(self._by_key.get(key, ())):
+        for layout, guards, last, positions in reversed(self._by_key.get(key, ())):
             addresses = []
-            for guard, tensors in zip(guards, lists):
+            for guard, tensors, known in zip(guards, lists, last):
                 if not guard(*tensors):
                     break
-                addresses.append(list(map(Tensor.data_ptr, tensors)))
+                addresses.append(addresses_of(tensors, known, positions))
             else:
+                last[:] = addresses
                 return layout, addresses
         return None
 
@@ -151,8 +160,10 @@ class LayoutCache:
             return  # no guard accepts a list that repeats a tensor
         elements = sum(sum(bucket.sizes) for bucket in layout.buckets)
         cost = max(self.LEAST_COST, elements // 2048 + 32 * len(lists) * len(lists[0]))
+        count = len(lists[0])
+        known = _Known(layout, list(map(metadata_guard, lists)), [[0] * count] * len(lists), list(range(count)))
         with self._lock:
-            self._by_key[key] = [*self._by_key.get(key, ()), (list(map(metadata_guard, lists)), layout)]
+            self._by_key[key] = [*self._by_key.get(key, ()), known]
             self._by_age.append((key, cost))
             self._cost += cost
             while self._cost > self.BUDGET and len(self._by_age) > self.ALWAYS_KEPT:

@@ -11,7 +11,8 @@ from torch.fx import Proxy
 
 from apex._ops.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
 from apex._ops.gate import PLAIN_TYPES, backend, use_kernel
-from apex._ops.row_norm.route import SMALL, Gradients, Route, route_for
+from apex._ops.precision import autocast_dtype
+from apex._ops.row_norm.route import Gradients, Route, is_small, route_for
 from apex._ops.row_norm.settings import Output, Settings, as_shape, settle
 from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_torch
 from apex._ops.torch_private import bare_apply, is_plain_eager
@@ -40,9 +41,9 @@ def row_norm(
         return row_norm_torch(x, weight, bias, settle(x, weight, bias, *options))
     size, dtype = x.numel(), x.dtype
     if (  # a small problem that is just PyTorch's own: each microsecond on the way to it shows
-        size < SMALL
+        weight is not None
+        and is_small(size, weight.numel())
         and x.is_cuda
-        and weight is not None
         and weight.dtype is dtype
         and (bias is None or bias.dtype is dtype)
         and type(shape) is torch.Size
@@ -51,8 +52,9 @@ def row_norm(
         if centred:
             return torch.layer_norm(x, shape, weight, bias, eps)
         return torch.rms_norm(x.contiguous(), shape, weight, eps)
-    options = (shape if type(shape) is torch.Size else as_shape(shape), float(eps), centred, output, memory_efficient)
-    route = route_for(x, weight, bias, (*options, one_plus, autocast))
+    shape = shape if type(shape) is torch.Size else as_shape(shape)
+    options = (shape, float(eps), centred, output, memory_efficient, one_plus, autocast)
+    route = route_for(x, weight, bias, options, autocast_dtype(x), backend())
     if torch.is_grad_enabled():
         if memory_efficient and size:
             return _apply(x, weight, bias, route)[0]

@@ -1,0 +1,92 @@
+"""Remembers what follows from the signature of a call, so that checks and choices are made once for each kind of call.
+
+A signature is the values of the arguments that are not tensors, and of each tensor all but its values: type, device,
+dtype, shape, strides and alignment.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+PLAIN_TYPES = (Tensor, Parameter)
+MOST_SIGNATURES = 512  # for each function
+_MOST_ALIKE = 16  # of those that differ only in what their guards tell apart, since these are tried in turn
+
+Result = TypeVar("Result")
+_Picker = Callable[[Sequence[Any]], Any]
+
+memories: list["remembered[Any]"] = []
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that other tensors have the type, device, dtype, shape and strides of these. Keeps none alive.
+
+    It also fails for a tensor that is given twice, and where autocast or a dispatch mode has been switched since.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class remembered(Generic[Result]):
+    """Decorates a function of positional arguments whose result depends only on their signature, and holds no tensor.
+
+    For eager code. Calls with tensor subclasses, tensors without storage or unhashable values are not remembered.
+    """
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self._function = function
+        self._results: dict[Any, list[tuple[Callable[..., bool], Result]]] = {}
+        self.size = 0
+        memories.append(self)
+
+    def __call__(self, *arguments: Any) -> Result:
+        # Every pass over the arguments is made in C: this runs on each call of each operation.
+        pick_tensors, pick_values = _pickers(tuple(map(type, arguments)))
+        try:
+            tensors = pick_tensors(arguments)
+            addresses = tuple(map(Tensor.data_ptr, tensors))
+            offsets = None if math.gcd(16, *addresses) == 16 else tuple([address % 16 for address in addresses])
+            key = (pick_values, pick_values(arguments), tensors[0].shape, offsets)
+            alike = self._results.get(key, ())
+        except (RuntimeError, TypeError):
+            key, alike = None, ()
+        for guard, result in alike:
+            if guard(*tensors):
+                return result
+        result = self._function(*arguments)
+        if key is not None and (guard := metadata_guard(tensors))(*tensors):
+            if self.size >= MOST_SIGNATURES:
+                self.forget()
+            self._results[key] = [(guard, result), *alike[: _MOST_ALIKE - 1]]
+            self.size += len(alike) < _MOST_ALIKE
+        return result
+
+    def forget(self) -> None:
+        self._results, self.size = {}, 0
+
+
+def forget_all() -> None:
+    """For tests and tuning, after changing a threshold or a launch setting."""
+    for memory in memories:
+        memory.forget()
+
+
+@functools.cache
+def _pickers(kinds: tuple[type, ...]) -> tuple[Any, _Picker]:
+    """What picks the tensors from arguments of these types, or None if they are not plain; and what picks the rest."""
+    tensors = [position for position, kind in enumerate(kinds) if hasattr(kind, "__torch_function__")]
+    is_plain = tensors and all(kinds[position] in PLAIN_TYPES for position in tensors)
+    return _picker(tensors) if is_plain else None, _picker([i for i in range(len(kinds)) if i not in tensors])
+
+
+def _picker(positions: list[int]) -> _Picker:
+    """Always gives a tuple."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
