@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+import threading
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 from apex import amp
 from apex._ops import gate
+from apex._ops.torch_private import gpus_in_use
 from apex.optimizers import FusedAdam, FusedSGD
 from apex.parallel.LARC import LARC
 from support import assert_close, no_host_sync
@@ -316,3 +318,23 @@ def test_checkpoints_are_harmless_when_disabled():
     amp.initialize(nn.Identity(), enabled=False)
     amp.load_state_dict({"loss_scaler0": {"loss_scale": 2.0, "unskipped": 1}})
     assert amp.state_dict() == {}
+
+
+@pytest.mark.parametrize("level", ["O0", "O1", "O2"])
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_backward_stays_on_the_callers_thread_with_one_gpu(level, gpus, device, monkeypatch):
+    monkeypatch.setattr("apex.amp._blocks.gpus_in_use", lambda: gpus)
+    model, optimizer, loss = single(device, level, verbosity=0)
+    threads = []
+    model.weight.register_hook(lambda _: threads.append(threading.get_ident()))
+    with pytest.raises(ZeroDivisionError), amp.scale_loss(loss(0.25), optimizer) as scaled:
+        assert torch.autograd.is_multithreading_enabled() == (gpus == 2)
+        scaled.backward()
+        raise ZeroDivisionError
+    assert torch.autograd.is_multithreading_enabled()
+    assert (threads == [threading.get_ident()]) == (gpus == 1 or device.type == "cpu")
+
+
+def test_gpus_in_use_are_counted(device):
+    torch.ones(1, device=device)
+    assert (device.type == "cuda") <= gpus_in_use() <= torch.cuda.device_count()

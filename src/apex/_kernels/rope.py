@@ -102,12 +102,12 @@ def _rope(
         tl.store(y + rest, tl.load(x + rest.to(tl.int64) * x_feature, copied), copied)
 
 
-def tile_and_warps(rows: int, width: int, is_packed: bool) -> tuple[int, int]:
+def tile_and_warps(rows: int, width: int, is_packed: bool, is_odd: bool) -> tuple[int, int]:
     """The elements and warps of a program, for tokens of `rows` heads, each padded to `width`.
 
     Warps repeat each other's sines, so there are few. With few heads the tables outweigh x, so the tile is smaller.
     """
-    if is_packed and width <= 1024:  # every warp would also repeat the search for the position
+    if (is_packed or is_odd) and width <= 1024:  # warps would also repeat the search; narrow accesses fill registers
         return 1024, 1
     return max(2048 if rows >= 8 else 1024, width), max(2, width // 1024)
 
@@ -134,7 +134,7 @@ def _rotate(
     align = math.gcd(x_token, x_batch, x_head, y_token, y_batch, y_head, 8)
     half_block, rest_block = next_power_of_2(half), next_power_of_2(rest)
     width = max(2 * half_block, rest_block)
-    tile, warps = tile_and_warps(batch * heads, width, bounds is not None)
+    tile, warps = tile_and_warps(batch * heads, width, bounds is not None, half % 4 != 0)
     tile_rows = tile // width
     rows = min(tile_rows, next_power_of_2(batch * heads))
     _rope(

@@ -5,7 +5,6 @@ second kernel adds the shares in a fixed order, so results repeat bit for bit.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,15 +12,19 @@ import triton.language as tl
 
 from apex._kernels.column_sums import column_sums
 from apex._kernels.dependent_launch import await_previous
-from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, next_power_of_2, shared_memory
+from apex._kernels.launcher import DTYPES, Launcher, cdiv, multiprocessors, shared_memory
 from apex._kernels.replay import replayed
-from apex._kernels.row_norm_tiles import (
+from apex._kernels.row_norm_plan import (
+    HOLD_UP_TO,
     MOST_STRETCHES,
-    NARROW,
     STRETCH,
     alignment,
-    contiguous,
+    backward_schedule,
     count_stretches,
+    stages_that_fit,
+)
+from apex._kernels.row_norm_tiles import (
+    contiguous,
     cut,
     edges,
     interior_start,
@@ -32,23 +35,8 @@ from apex._kernels.row_norm_tiles import (
     row_sum,
     rows_of,
     shifted,
-    split_narrow_row,
-    split_row,
     stretch_of,
 )
-
-HOLD_UP_TO = 8192  # beyond this width the gain is read again for every row, to spare registers
-
-
-class Schedule(NamedTuple):
-    """A program holds `rows` x `pieces` x `block` elements. If that is not whole rows, their sums take a pass first."""
-
-    rows: int
-    block: int
-    pieces: int
-    warps: int
-    stages: int
-    programs_per_multiprocessor: int
 
 
 @triton.jit
@@ -223,41 +211,6 @@ def _row_norm_backward(
                 tl.store(biases + columns[i][0], tl.sum(dbias[i], 0, keep_dims=True), columns[i][2])
 
 
-def backward_schedule(interior: int, align: int, period: int, sums_per_column: int, element_bytes: int) -> Schedule:
-    """`element_bytes` are read per element."""
-    if align < 4 and interior <= NARROW:
-        block, pieces = split_narrow_row(interior, 4)
-        return Schedule((128 if pieces > 1 else 512) // block, block, pieces, 4, 1, 8)
-    # A multiprocessor's registers hold a row and two running sums per column up to 12288, or one sum up to 16384.
-    if interior > (12288 if sums_per_column > 1 else 16384):
-        block, pieces, rows, warps = 2048, 1, 1, 4
-    elif interior >= 2048 or period > 1:
-        (block, pieces), rows = split_row(interior, 1024), 1
-        warps = min(block // 256, 8 if interior <= 6144 else 16)
-        if interior == 2048 or (period > 1 and interior <= 4096):  # edges are not prefetched, so they want company
-            warps = min(block // 512, 4)
-    else:
-        (block, pieces), warps = split_row(interior, 32), 4
-        if pieces > (5 if interior <= 512 or align < 4 else 1):  # too many registers for the padding that is saved
-            block, pieces = next_power_of_2(interior), 1
-        rows = min(max(1, (2048 if pieces == 1 else 128 * max(align, 4)) // block), 256)
-    if align * element_bytes < 8:  # too narrow to prefetch, so only more programs can hide the latency
-        return Schedule(rows, block, pieces, warps, 1, max(1, 12 // warps))
-    # About 48 KiB in flight saturate a multiprocessor, and more programs only leave more shares to add.
-    tile_bytes = rows * min(interior, block * pieces) * element_bytes
-    # As many as the registers admit.
-    most = (16 if align == 8 and period == 1 and pieces == 1 else 12 if rows * block * pieces <= 2048 else 8) // warps
-    programs = max(1, min(round((24576 if period == 1 else 32768) / tile_bytes), most))
-    return Schedule(rows, block, pieces, warps, max(3, min(1 + round(49152 / (programs * tile_bytes)), 4)), programs)
-
-
-def _stages_that_fit(schedule: Schedule, element_bytes: int, gain_bytes: int, room: int) -> int:
-    """Each stage but the first prefetches a tile into shared memory, with its gains unless they are held."""
-    held = schedule.block * schedule.pieces <= HOLD_UP_TO
-    stage = schedule.rows * (schedule.block * schedule.pieces * (element_bytes + (0 if held else gain_bytes)) + 16)
-    return min(schedule.stages, 1 + (room - 16384) // stage)
-
-
 @replayed
 def backward(
     dy: torch.Tensor,
@@ -307,7 +260,7 @@ def backward(
         ROWS=schedule.rows,
         BLOCK=schedule.block,
         PIECES=schedule.pieces,
-        STAGES=_stages_that_fit(schedule, sizes[0] + sizes[1], sizes[2] + sizes[3], shared_memory(device)),
+        STAGES=stages_that_fit(schedule, sizes[0] + sizes[1], sizes[2] + sizes[3], shared_memory(device)),
         HOLD_GAIN=schedule.block * schedule.pieces <= HOLD_UP_TO,
         num_warps=schedule.warps,
     )

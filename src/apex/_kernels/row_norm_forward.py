@@ -1,22 +1,17 @@
 """Layer norm and RMS norm over the rows of a tensor: the forward pass."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from apex._kernels.dependent_launch import await_previous
-from apex._kernels.launcher import DTYPES, Launcher, cdiv, next_power_of_2
+from apex._kernels.launcher import DTYPES, Launcher, cdiv
 from apex._kernels.replay import replayed
+from apex._kernels.row_norm_plan import MOST_STRETCHES, STRETCH, alignment, count_stretches, forward_tiling
 from apex._kernels.row_norm_tiles import (
-    MOST_STRETCHES,
-    NARROW,
-    STRETCH,
-    alignment,
     contiguous,
-    count_stretches,
     cut,
     edges,
     interior_start,
@@ -28,19 +23,8 @@ from apex._kernels.row_norm_tiles import (
     row_sum,
     rows_of,
     shifted,
-    split_narrow_row,
-    split_row,
     stretch_of,
 )
-
-
-class Tiling(NamedTuple):
-    """A program holds `rows` rows, each as `pieces` blocks, so that a width such as 3 x 4096 wastes no registers."""
-
-    rows: int
-    block: int
-    pieces: int
-    warps: int
 
 
 @triton.jit
@@ -204,24 +188,6 @@ def _row_norm_forward_wide(
             values = rounded(tl.load(x + part[0], part[2], eviction_policy="evict_first"), ROUND) - origin
             result = _affine((values - mean) * rstd, weight, bias, part, ROUND, ONE_PLUS)
             tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
-
-
-def forward_tiling(interior: int, align: int, period: int) -> Tiling:
-    """With 0 pieces, the row is too wide for registers."""
-    most_warps = 16 if torch.version.hip else 32  # 1024 threads
-    if interior > 32768:
-        return Tiling(1, 16384, 0, most_warps)
-    if align < 4 and interior <= NARROW:
-        block, pieces = split_narrow_row(interior, 8)
-        return Tiling((256 if pieces > 1 else 512) // block, block, pieces, 2)
-    block, pieces = split_row(interior, 32 if interior <= 512 else 256)
-    if pieces > 5 and interior <= 512:  # too many registers for the padding that is saved
-        block, pieces = next_power_of_2(interior), 1
-    if align < 4 and interior <= 1024:  # several rows share each scalar load of a gain
-        return Tiling(min(max(2, (1024 if pieces == 1 else 256) // block), 256), block, pieces, 2)
-    rows = 1 if period > 1 else max(1, (2048 if pieces == 1 else 1024) // block)
-    warps = min(rows * block // 256, max(4, next_power_of_2(interior) // 1024), most_warps)
-    return Tiling(min(rows, 256), block, pieces, max(1, warps if rows > 1 or interior > 1024 else min(warps, 2)))
 
 
 @replayed

@@ -5,7 +5,6 @@ elements, an interior of aligned vectors, and a scalar tail. The weight and the 
 one shifted by each `head`. With a PERIOD of 1 a row is all interior, and a tile may have several.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -13,13 +12,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.dependent_launch import await_previous
-from apex._kernels.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
-
-NARROW = 128  # the widest row that `split_narrow_row` is for
-
-# Where wide rows are too few to fill the GPU, each is cut into stretches, with a program for each.
-MOST_STRETCHES = tl.constexpr(128)
-STRETCH = {"BLOCK": 4096, "num_warps": 8}
+from apex._kernels.launcher import Launcher, cdiv
 
 
 @triton.jit
@@ -161,34 +154,3 @@ def shifted(
     weights, biases = [None if given is None else given.new_empty(8 * cdiv(width, 8) * 8) for given in (weight, bias)]
     _row_norm_shift(first.device, (cdiv(width, 512), 8), weight, bias, weights, biases, width, BLOCK=512)
     return weights, biases
-
-
-def alignment(width: int, element_bytes: int) -> tuple[int, int]:
-    """(ALIGN, PERIOD). Rows keep their own alignment if it gives 8-byte accesses, or if a tile has several."""
-    align = math.gcd(width, 8)
-    if align * element_bytes >= 8 or not 520 <= width < 2**27:
-        return align, 1
-    return 8, 8 // align
-
-
-def count_stretches(rows: int, width: int, device: torch.device) -> int:
-    if rows >= multiprocessors(device):
-        return 1
-    blocks = cdiv(width, STRETCH["BLOCK"])
-    return cdiv(blocks, cdiv(blocks, min(cdiv(8 * multiprocessors(device), rows), MOST_STRETCHES.value)))
-
-
-def split_narrow_row(width: int, least_eighth: int) -> tuple[int, int]:
-    """(block, pieces) for scalar accesses. Their cost is in sums across threads, so few threads share a row."""
-    whole = next_power_of_2(width)
-    is_five_eighths = whole // 8 >= least_eighth and 8 * width <= 5 * whole
-    block = whole // 8 if is_five_eighths else max(whole // 4, min(whole, 4))
-    return block, cdiv(width, block)
-
-
-def split_row(width: int, smallest_block: int) -> tuple[int, int]:
-    """(block, pieces) that cover `width` with the least padding, in at most 8 pieces."""
-    whole = next_power_of_2(width)
-    blocks = [whole] + [whole // parts for parts in (4, 8) if whole // parts >= smallest_block]
-    block = min(blocks, key=lambda size: cdiv(width, size) * size)
-    return block, cdiv(width, block)

@@ -193,11 +193,9 @@ def _scaled_softmax_backward(
 
 def softmax_tiling(width: int, pitch: int, element_bytes: int, causal: bool) -> Tiling:
     """16 warps hold 16384 elements. A longer row goes in shorter steps, so that several programs share a processor."""
-    longest_step = 16384 if width < 16384 + 16 // element_bytes else 8192
-    # With too few threads to a causal row, its scalar part would be laid out differently from its pieces.
-    return tile_rows(
-        width, pitch, element_bytes, longest_step, 64 if causal and pitch * element_bytes % 16 == 0 else 32
-    )
+    if causal and width < 128:  # with fewer threads than its scalar part has lanes, a row would move between them
+        pitch = math.gcd(pitch, 4)
+    return tile_rows(width, pitch, element_bytes, 16384 if width < 16384 + 16 // element_bytes else 8192)
 
 
 @replayed

@@ -109,6 +109,13 @@ def inverse_scale_of_caller() -> Tensor | None:
     return frame.f_locals.get("inv_scale") if frame.f_code.co_name == "_unscale_grads_" else None
 
 
+def gpus_in_use() -> int:
+    """On how many this process has run anything."""
+    if not torch.cuda.is_initialized():
+        return 0
+    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
+from apex._ops.torch_private import gpus_in_use
 from apex.amp._stash import Block, Stash
 from apex.amp.scaler import LossScaler
 
@@ -22,7 +24,8 @@ def scaled_block(
         raise TypeError(f"loss is a {type(loss).__name__}, but it must be a tensor.")
     is_idle = not any(stash.use_masters or stash.open_block for stash in stashes)
     if is_idle and not scaler.dynamic and scaler.loss_scale() == 1:
-        yield loss.float()
+        with _backward_on_this_thread():
+            yield loss.float()
         return
     # One scaler keeps to one device: that of the parameters, wherever the loss is computed.
     groups = (group for stash in stashes for group in stash.optimizer.param_groups)
@@ -34,12 +37,20 @@ def scaled_block(
     for stash in stashes:
         stash.depth += 1
     try:
-        yield scaled
+        with _backward_on_this_thread():
+            yield scaled
     finally:
         for stash in stashes:
             stash.depth -= 1
         if not delay_unscale:
             close_block(block, stashes, check=not delay_overflow_check)
+
+
+def _backward_on_this_thread() -> contextlib.AbstractContextManager[None]:
+    """Autograd gives each GPU a thread. With one GPU that gains nothing, and costs an eighth of a host-bound step."""
+    if torch.compiler.is_compiling() or gpus_in_use() != 1:
+        return contextlib.nullcontext()
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def close_block(block: Block, stashes: Sequence[Stash], check: bool = True) -> None:
