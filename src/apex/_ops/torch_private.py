@@ -113,7 +113,7 @@ def gpus_in_use() -> int:
     """On how many this process has run anything."""
     if not torch.cuda.is_initialized():
         return 0
-    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
 
 
 def is_in_backward() -> bool:
