@@ -193,9 +193,12 @@ def _scaled_softmax_backward(
 
 def softmax_tiling(width: int, pitch: int, element_bytes: int, causal: bool) -> Tiling:
     """16 warps hold 16384 elements. A longer row goes in shorter steps, so that several programs share a processor."""
-    if causal and width < 128:  # with fewer threads than its scalar part has lanes, a row would move between them
-        pitch = math.gcd(pitch, 4)
-    return tile_rows(width, pitch, element_bytes, 16384 if width < 16384 + 16 // element_bytes else 8192)
+    longest_step = 16384 if width < 16384 + 16 // element_bytes else 8192
+    if not (causal and width < 128):
+        return tile_rows(width, pitch, element_bytes, longest_step)
+    # Most of the work is then the scalar part's: it must not have more lanes than the row has threads, nor many rows.
+    tiling = tile_rows(width, math.gcd(pitch, 4), element_bytes, longest_step)
+    return tiling._replace(rows=min(tiling.rows, 32)) if tiling.align == 4 and tiling.pieces > 1 else tiling
 
 
 @replayed
