@@ -203,6 +203,8 @@ def test_misuse_is_named_and_loses_nothing():
         fp16_utils.FP16_Optimizer(model)
     with pytest.raises(KeyError, match="not a checkpoint of"):
         optimizer.load_state_dict(inner.state_dict())
+    with pytest.raises(KeyError, match="has no 'dynamic_loss_scale'"):
+        optimizers.FP16_Optimizer(optimizers.FusedAdam(make_params("cpu"))).load_state_dict(inner.state_dict())
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         fp16_utils.convert_network(model, torch.int8)
     with pytest.raises(ValueError, match="flat_master=True"):

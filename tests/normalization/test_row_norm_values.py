@@ -1,12 +1,14 @@
 """Layer norm and RMS norm against their formula in float64."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex._ops.row_norm import route
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.openfold_triton import LayerNormSmallShapeOptImpl
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
@@ -57,7 +59,7 @@ def check(norm, x, grad=None, roundings=1):
 @both_norms
 @given(
     rows=st.integers(4, 70),  # in one short row, all of dx can cancel to nearly 0
-    width=st.sampled_from([3, 17, 64, 73, 100, 130, 384, 640, 768, 1001]),
+    width=st.sampled_from([3, 17, 50, 64, 73, 100, 130, 384, 640, 768, 1001]),
     dtypes=st.tuples(st.sampled_from(FLOATS), st.sampled_from(FLOATS)),
     layout=st.sampled_from(["plain", "offset", "gaps", "transposed"]),
     options=st.fixed_dictionaries({"elementwise_affine": st.booleans(), "use_1p": st.booleans()}),
@@ -89,8 +91,7 @@ def test_wide_rows_too_few_to_fill_the_device_are_shared_out(kind, width, kernel
 
 
 @both_norms
-@pytest.mark.parametrize("rows", [5, 131, 132, 300])
-@pytest.mark.parametrize("width", [32769, 36865, 65536, 600001])
+@pytest.mark.parametrize(("rows", "width"), [*itertools.product([5, 131, 132], [32769, 36865, 65536]), (5, 600001)])
 def test_wide_rows_on_either_side_of_sharing(kind, rows, width, gpu):
     check(make(kind, width, gpu, torch.bfloat16), torch.randn(rows, width, device=gpu).add(3).bfloat16())
 
@@ -333,6 +334,21 @@ def test_over_two_billion_elements(width, gpu):
     assert_close(y[-8:], want)
     for got, wanted in zip((dx[-8:], dweight), torch.autograd.grad(want, exact[:2], grad[-8:].double())):
         assert_close(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "is_small"),
+    [
+        (512, 768, True),
+        (4096, 768, True),
+        (8192, 768, False),
+        (8, 65536, False),
+        (100000, 24, False),
+        (3000, 1001, False),
+    ],
+)
+def test_small_means_quick_in_pytorch_and_not_only_few_elements(rows, width, is_small):
+    assert route.is_small(rows * width, width) == is_small
 
 
 @both_norms

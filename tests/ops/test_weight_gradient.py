@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex._ops import weight_gradient
+from apex.mlp import mlp_function
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 from support import FLOATS, assert_close, no_host_sync
-from support.layers import laid_out, layouts, replayed
+from support.layers import laid_out, layouts, replayed, small_integers
 
 
 def added(x, dy, main_grad):
@@ -81,3 +82,26 @@ def test_the_product_of_older_releases(gpu):
     want = added(x, dy, main_grad)
     weight_gradient._add_product(x, dy, main_grad)
     assert_close(main_grad, want)
+
+
+def test_operands_too_large_for_one_product_go_in_blocks_of_rows(device, monkeypatch):
+    monkeypatch.setattr(weight_gradient, "LARGEST_OPERAND", 100)
+    x, dy = (small_integers(37, width).to(device, torch.float16) for width in (5, 6))
+    for accumulate, dtype in ((wgrad_gemm_accum_fp32, torch.float32), (wgrad_gemm_accum_fp16, torch.float16)):
+        main_grad = torch.ones(6, 5, device=device, dtype=dtype)
+        want = added(x, dy, main_grad)
+        accumulate(x, dy, main_grad)
+        assert torch.equal(main_grad.double(), want)
+    weight = torch.zeros(6, 5, device=device, dtype=torch.float16, requires_grad=True)
+    for _ in range(2):  # recorded, then replayed
+        assert torch.equal(torch.autograd.grad(mlp_function(0, 0, x, weight), weight, dy)[0].double(), want - 1)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_over_two_billion_elements(dtype, gpu):
+    x, dy = (torch.zeros(2**20 + 8, width, device=gpu, dtype=torch.bfloat16) for width in (8, 2048))
+    x[-3:], dy[-3:], x[0], dy[0] = 1, 1, 1, 1
+    main_grad = torch.ones(2048, 8, device=gpu, dtype=dtype)
+    (wgrad_gemm_accum_fp32 if dtype == torch.float32 else wgrad_gemm_accum_fp16)(x, dy, main_grad)
+    assert (main_grad == 5).all()

@@ -58,10 +58,10 @@ def backward_schedule(interior: int, align: int, period: int, sums_per_column: i
     """`element_bytes` are read per element."""
     if align < 4 and interior <= NARROW:
         block, pieces = split_narrow_row(interior, 1)
-        return Schedule((128 if pieces > 1 else 512) // block, block, pieces, 4, 1, 8)
+        return Schedule((128 * align if pieces > 1 else 512) // block, block, pieces, 4, 1, 8)
     # A multiprocessor's registers hold a row and two running sums per column up to 12288, or one sum up to 16384.
     if interior > (12288 if sums_per_column > 1 else 16384):
-        block, pieces, rows, warps = (4096, 1, 1, 8) if align == 8 and period == 1 else (2048, 1, 1, 4)
+        block, pieces, rows, warps = 2048, 1, 1, 4
     elif interior >= 2048 or period > 1:
         (block, pieces), rows = split_row(interior, 1024), 1
         warps = min(block // 256, 8 if interior <= 6144 else 16)

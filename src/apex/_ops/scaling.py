@@ -90,7 +90,7 @@ def _scale_rule(target: int, measure: str | None) -> Rule:
         if target == 0:
             foreach.scale_(x, factor)
             return [x], measured
-        return [x, foreach.scaled(x, factor, out=columns[1])], measured
+        return [x, foreach.scaled(x, factor)], measured
 
     return Rule("scale", twin, reads=(0,), writes=(target,), measure=measure)  # type: ignore[arg-type]
 

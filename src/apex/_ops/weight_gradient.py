@@ -1,4 +1,4 @@
-"""Adds a linear layer's weight gradient to a buffer, without forming the gradient first."""
+"""A linear layer's weight gradient: by itself, or added to a buffer without being formed first."""
 
 import functools
 import math
@@ -15,6 +15,8 @@ from apex._ops.torch_private import is_plain_eager
 
 # Elements converted to float32 at a time, where there is no mixed product.
 CHUNK = 2**24
+# Elements in an operand of one product. With more, cuBLAS 13 on an H100 can leave the last rows out of the sum.
+LARGEST_OPERAND = 2**31 - 1
 
 Method = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -25,13 +27,34 @@ def accumulate_weight_gradient(x: Tensor, dy: Tensor, main_grad: Tensor) -> None
     if not (x.numel() and dy.numel()):
         return
     with torch.no_grad():
-        x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
         if x.dtype == main_grad.dtype:
-            main_grad.addmm_(dy.t(), x)
+            add: Method = _add_alike
         elif is_plain_eager() and all(type(tensor) in PLAIN_TYPES for tensor in (x, dy, main_grad)):
-            _best_method(x.device, x.dtype)(x, dy, main_grad)
+            add = _best_method(x.device, x.dtype)
         else:
-            _add_converted(x, dy, main_grad)
+            add = _add_converted
+        for block in _blocks_of_rows(x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])):
+            add(*block, main_grad)
+
+
+def weight_gradient(x: Tensor, dy: Tensor) -> Tensor:
+    """dyᵀ·x of two matrices of one dtype, unchecked."""
+    (x, dy), *others = _blocks_of_rows(x, dy)
+    gradient = torch.mm(dy.t(), x)
+    for block in others:
+        _add_alike(*block, gradient)
+    return gradient
+
+
+def _blocks_of_rows(x: Tensor, dy: Tensor) -> list[tuple[Tensor, Tensor]]:
+    if not is_plain_eager() or max(x.numel(), dy.numel()) <= LARGEST_OPERAND:
+        return [(x, dy)]
+    rows = max(8, LARGEST_OPERAND // max(x.shape[1], dy.shape[1]) // 8 * 8)  # eights keep each block aligned
+    return list(zip(x.split(rows), dy.split(rows)))
+
+
+def _add_alike(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:
+    main_grad.addmm_(dy.t(), x)
 
 
 def _add_in_place(x: Tensor, dy: Tensor, main_grad: Tensor) -> None:

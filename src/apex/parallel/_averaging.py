@@ -43,6 +43,7 @@ class Bucket:
         self._flat = torch.zeros(layout.size, dtype=dtype, device=first.device)
         self._views = layout.views(self._flat)
         self._work: Any = None
+        self._is_plain_cpu = first.is_cpu and dtype == first.dtype  # where the engine's checks cost more than copies
 
     def send(self, factor: float) -> None:
         self._wait()
@@ -70,7 +71,13 @@ class Bucket:
         if self._flat.is_complex():
             sources = [torch.view_as_real(source.resolve_conj()) for source in sources]
             targets = list(map(torch.view_as_real, targets))
-        scaling.scale(sources, targets, factor)
+        if not self._is_plain_cpu:
+            scaling.scale(sources, targets, factor)
+        elif factor == 1 and sources:
+            torch._foreach_copy_(targets, sources)
+        else:
+            for source, target in zip(sources, targets):
+                torch.mul(source, factor, out=target)
 
 
 class Averager:

@@ -13,6 +13,7 @@ from apex._ops.dense.twin import ActivationBackwardTorch, activate
 from apex._ops.gate import kernels
 from apex._ops.precision import HALF_DTYPES, autocast_off
 from apex._ops.private_operators import linear_with_epilogue
+from apex._ops.weight_gradient import weight_gradient
 
 
 def stack_forward(x: Tensor, stack: Stack, fused: bool) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
@@ -77,7 +78,7 @@ def _backward(
         needed = inputs[layer + 1] if kept[layer] is None and activation != "none" else kept[layer]
         dy = steps.through(layer, dy, needed, activation, wants_bias[layer])
         if wants_weight[layer]:
-            gradients[1 + layer] = torch.mm(dy.t(), inputs[layer])
+            gradients[1 + layer] = weight_gradient(inputs[layer], dy)
         if not (wanted[0] or any(wants_weight[:layer]) or any(wants_bias[:layer])):
             break
         dy = torch.mm(dy, weights[layer])

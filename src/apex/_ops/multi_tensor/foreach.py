@@ -10,15 +10,9 @@ from apex._ops.multi_tensor.rule import Scalar
 _ROW = 4096
 
 
-def scaled(tensors: list[Tensor], factor: Scalar, out: list[Tensor] | None = None) -> list[Tensor]:
-    """tensors · factor, perhaps in `out`. For a factor of 1 these are the same tensors: do not write to the result."""
-    if _is(factor, 1):
-        return tensors
-    if out is not None and tensors[0].is_cpu:  # where a list is a loop anyway, and this saves a pass
-        for tensor, target in zip(tensors, out):
-            torch.mul(tensor, factor, out=target)
-        return out
-    return list(torch._foreach_mul(tensors, factor))
+def scaled(tensors: list[Tensor], factor: Scalar) -> list[Tensor]:
+    """tensors · factor. For a factor of 1 these are the same tensors, so do not write to the result."""
+    return tensors if _is(factor, 1) else list(torch._foreach_mul(tensors, factor))
 
 
 def scale_(tensors: list[Tensor], factor: Scalar) -> None:

@@ -67,9 +67,6 @@ class TwinRunner:
                 work[i] = [tensor.to(self._dtype, copy=True) for tensor in stored[i]]
             else:
                 work[i] = stored[i]
-        for i in stored.keys() - rule.reads:
-            if skip is None and self._bucket.dtypes[i] == self._dtype:
-                work[i] = stored[i]
         results, measured = rule.twin(work, *arguments)
         results = self._encoded(list(results), rule, positions, dither)
         for i in rule.writes:

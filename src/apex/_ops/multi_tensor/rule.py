@@ -16,9 +16,9 @@ class Rule:
     """An elementwise rule, as the name of its function in `_kernels.multi_tensor_rules` and as its PyTorch twin.
 
     `twin(columns, *scalars, *per_tensor_vectors)` gets the lists in `reads`, dense, laid out alike and in float32 or
-    float64. Those only in `writes` it gets where they have that dtype, and else None. It may overwrite those in
-    `writes` or `scratch`. It returns the new values of all lists, and a vector for each of the `measured` quantities:
-    per tensor, the 2-norm for "norm" and the largest magnitude otherwise. "finite" only serves to set a flag.
+    float64. It may overwrite those in `writes` or `scratch`. It returns the new values of all lists, and a vector for
+    each of the `measured` quantities: per tensor, the 2-norm for "norm" and the largest magnitude otherwise.
+    "finite" only serves to set a flag.
     """
 
     kernel: str
