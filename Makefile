@@ -14,6 +14,9 @@ CLIENTS := $(STAMPS)/clients
 CLIENT_STAMPS := $(patsubst tests/clients/requirements/%.txt,$(CLIENTS)/%.done,$(wildcard tests/clients/requirements/*.txt))
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
+RESULTS := benchmarks/results
+MORE_BENCHMARKS := batch_norm_shapes optimizer_lists norm_compiled layers bfloat16_steps rnn first_step
+
 .PHONY: demo test test-clients lint bench bench-clients
 
 demo: $(STAMPS)/demo
@@ -31,10 +34,18 @@ lint: $(STAMPS)/lint
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()"
 
-bench: $(STAMPS)/demo
-	mkdir -p benchmarks/results
-	$(PYTHON) benchmarks/speed.py benchmarks/results/speed.json $(ARGS)
-	$(PYTHON) benchmarks/check.py benchmarks/results/speed.json
+# A script that exits with 1 has missed a target or lost to a peer, and the others still run.
+bench: $(STAMPS)/bench
+	mkdir -p $(RESULTS)
+	$(PYTHON) benchmarks/speed.py $(RESULTS)/speed.json $(ARGS)
+ifndef ARGS
+	-$(PYTHON) benchmarks/whole_steps.py $(RESULTS)/steps.json
+	-$(PYTHON) benchmarks/norm_widths.py $(RESULTS)/widths.json
+	-$(PYTHON) benchmarks/other_shapes.py $(RESULTS)/shapes.json
+	-for name in $(MORE_BENCHMARKS); do $(PYTHON) benchmarks/$$name.py | tee $(RESULTS)/$$name.txt; done
+	$(PYTHON) benchmarks/charts.py $(RESULTS)
+endif
+	$(PYTHON) benchmarks/check.py $(RESULTS)/speed.json
 
 bench-clients: $(STAMPS)/demo $(CLIENTS)/megatron.done $(CLIENTS)/transformers.done
 	APEX_CLIENTS=$(CLIENTS) $(PYTHON) benchmarks/clients.py $(ARGS)
@@ -50,6 +61,12 @@ $(STAMPS)/demo: pyproject.toml constraints.txt | $(VENV)
 $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $(VENV)
 	$(PYTHON) -m pip install $(PINS) -e ".[$(@F)]"
 	mkdir -p $(STAMPS) && touch $@
+
+# The peers, in releases that suit the PyTorch that is there.
+$(STAMPS)/bench: $(STAMPS)/demo
+	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel \
+		"torch==$$($(PYTHON) -c 'import importlib.metadata as m; print(m.version("torch"))')"
+	touch $@
 
 $(CLIENTS)/%.done: tests/clients/requirements/%.txt | $(VENV)
 	rm -rf $(CLIENTS)/$*
