@@ -454,7 +454,6 @@ def test_the_first_checkpoint_format_resumes(one_rank):
 @pytest.mark.parametrize(
     "use",
     [
-        LARC,
         fp16_utils.FP16_Optimizer,
         optimizers.FP16_Optimizer,
         lambda optimizer: amp.init().scale_loss(torch.ones(()), optimizer),
@@ -466,6 +465,11 @@ def test_what_works_on_grad_refuses_it(one_rank, use):
     with pytest.raises(RuntimeError, match="cannot take DistributedFusedAdam"):
         use(optimizer)
     assert set(optimizer.parameters()) == set(model.parameters())
+
+
+def test_larc_warns_that_it_cannot_see_the_reduced_gradients(one_rank):
+    with pytest.warns(UserWarning, match="DistributedFusedAdam leaves nothing"):
+        LARC(sharded(Branches()))
 
 
 def test_misuse_is_named(one_rank):

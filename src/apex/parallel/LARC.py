@@ -1,12 +1,13 @@
 """Layer-wise adaptive rate control."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from apex._ops.clipping import larc
 from apex._ops.multi_tensor import TensorLists
 from apex._ops.multi_tensor.shards import gradients_of
-from apex._optimizer_wrapper import OptimizerWrapper, refuse_sharded
+from apex._optimizer_wrapper import OptimizerWrapper
 
 
 class LARC(OptimizerWrapper):
@@ -21,7 +22,12 @@ class LARC(OptimizerWrapper):
     _inner_name = "optim"
 
     def __init__(self, optimizer: Any, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8) -> None:
-        refuse_sharded(optimizer, "LARC", "Use an optimizer that is not sharded, with DistributedDataParallel.")
+        if getattr(optimizer, "_reduces_gradients", False):
+            warnings.warn(
+                f"LARC adapts .grad, where {type(optimizer).__name__} leaves nothing, or only this rank's gradient. "
+                "Use an optimizer that is not sharded, with DistributedDataParallel.",
+                stacklevel=2,
+            )
         super().__init__(optimizer)
         self.trust_coefficient, self.clip, self.eps = trust_coefficient, clip, eps
 
