@@ -64,6 +64,7 @@ $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $(VENV)
 
 # The peers, in releases that suit the PyTorch that is there.
 $(STAMPS)/bench: $(STAMPS)/demo
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make bench needs a GPU, and PyTorch finds none.')"
 	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel \
 		"torch==$$($(PYTHON) -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	touch $@
