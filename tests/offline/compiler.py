@@ -13,6 +13,7 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
+from apex._kernels import launcher
 from apex._kernels.launcher import Launcher
 from apex._ops import gate
 
@@ -43,6 +44,8 @@ def compile_instead_of_launching(target, report):
     triton.runtime.driver.set_active(OfflineDriver(target))
     Launcher.launch_through_triton = compile_only
     gate.kernels_run_on = lambda device: True
+    if target.startswith("sm_") and int(target[3:]) >= 90:  # the form that these GPUs run
+        launcher.early_launch = lambda device: {"EARLY": True, "launch_pdl": True}
 
 
 def describe(name, compiled, constants):
