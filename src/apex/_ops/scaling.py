@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import Columns, Measures, Outcome, Rule, Scalar, TensorLists, foreach
+from apex._ops.multi_tensor import AT_ONCE, Measures, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
 
 Tensors = Sequence[Tensor]
 
 
-def scale(sources: Tensors, targets: Tensors, factor: Scalar, flag: Tensor | None = None) -> None:
+def scale(sources: Tensors, targets: Tensors, factor: Scalar, flag: Tensor | None = None, plan: Plan = AT_ONCE) -> None:
     """targets ← sources · factor. Sets `flag` if a source is not finite."""
     checked = flag is not None
     if sources is targets:
-        TensorLists([sources]).apply(_SCALE[0, checked], factor, flag=flag)
+        plan.apply(TensorLists([sources]), _SCALE[0, checked], factor, flag=flag)
     else:
-        TensorLists([sources, targets]).apply(_SCALE[1, checked], factor, flag=flag)
+        plan.apply(TensorLists([sources, targets]), _SCALE[1, checked], factor, flag=flag)
 
 
 def copy(sources: Tensors, targets: Tensors, skip: Tensor | None = None) -> None:
@@ -29,16 +29,25 @@ def scale_each(sources: Tensors, targets: Tensors, factors: Tensor, skip: Tensor
     TensorLists([sources, targets]).apply(_SCALE_EACH, 1.0, per_tensor=[factors], skip=skip)
 
 
-def rescale(tensors: Tensors, factor: Scalar, drop_nonfinite: Scalar = 0.0) -> None:
-    """Multiply in place. If `drop_nonfinite` is non-zero, inf and NaN become 0."""
-    TensorLists([tensors]).apply(_RESCALE, factor, drop_nonfinite)
+def rescale(
+    tensors: Tensors, factor: Scalar, drop_nonfinite: Scalar = 0.0, skip: Tensor | None = None, plan: Plan = AT_ONCE
+) -> None:
+    """Multiply in place, unless `skip` is non-zero. If `drop_nonfinite` is non-zero, inf and NaN become 0."""
+    plan.apply(TensorLists([tensors]), _RESCALE, factor, drop_nonfinite, skip=skip)
 
 
 def axpby(
-    x: Tensors, y: Tensors, out: Tensors, a: Scalar, b: Scalar, flag: Tensor | None, check: tuple[bool, bool]
+    x: Tensors,
+    y: Tensors,
+    out: Tensors,
+    a: Scalar,
+    b: Scalar,
+    flag: Tensor | None,
+    check: tuple[bool, bool],
+    plan: Plan = AT_ONCE,
 ) -> None:
     """out ← a·x + b·y. Sets `flag` if x or y is not finite, as far as `check` asks."""
-    TensorLists([x, y, out]).apply(_AXPBY, a, b, *check, flag=flag)
+    plan.apply(TensorLists([x, y, out]), _AXPBY, a, b, *check, flag=flag)
 
 
 def norms(lists: TensorLists, factor: Scalar = 1.0, flag: Tensor | None = None, *, each: bool = False) -> Measures:
@@ -84,52 +93,56 @@ def convert(sources: Tensors, targets: Tensors, skip: Tensor | None) -> None:
 
 
 def _scale_rule(target: int, measure: str | None) -> Rule:
-    def twin(columns: Columns, factor: Scalar) -> Outcome:
-        x = columns[0]
+    def twin(work: Work, factor: Scalar) -> Outcome:
+        x = work[0]
         measured = [] if measure is None else [foreach.norms(x) if measure == "norm" else foreach.peaks(x)]
         if target == 0:
             foreach.scale_(x, factor)
             return [x], measured
-        return [x, foreach.scaled(x, factor)], measured
+        return [x, foreach.weighted(work, x, factor)], measured
 
-    return Rule("scale", twin, reads=(0,), writes=(target,), measure=measure)  # type: ignore[arg-type]
-
-
-def _scale_each_torch(columns: Columns, factor: Scalar, factors: Tensor) -> Outcome:
-    return [columns[0], foreach.each_scaled(columns[0], factors * factor)], []
+    return Rule("scale", twin, reads=(0,), writes=(target,), measure=measure, spares=target)  # type: ignore[arg-type]
 
 
-def _rescale_torch(columns: Columns, factor: Scalar, drop_nonfinite: Scalar) -> Outcome:
-    if isinstance(drop_nonfinite, Tensor) or drop_nonfinite:
-        for x in columns[0]:
-            x.masked_fill_(~x.isfinite() & (drop_nonfinite != 0), 0)
-    foreach.scale_(columns[0], factor)
-    return columns, []
+def _scale_each_torch(work: Work, factor: Scalar, factors: Tensor) -> Outcome:
+    return [work[0], foreach.scale_each_(foreach.copied(work, work[0]), factors * factor)], []
 
 
-def _axpby_torch(columns: Columns, a: Scalar, b: Scalar, check_x: float, check_y: float) -> Outcome:
-    x, y, _ = columns
+def _rescale_torch(work: Work, factor: Scalar, drop_nonfinite: Scalar) -> Outcome:
+    if isinstance(drop_nonfinite, Tensor):
+        drops = drop_nonfinite != 0
+        for x, finite in zip(work[0], work.spare()):
+            torch.where(drops, torch.nan_to_num(x, 0, 0, 0, out=finite), x, out=x)
+    elif drop_nonfinite:
+        for x in work[0]:
+            x.nan_to_num_(0, 0, 0)
+    foreach.scale_(work[0], factor)
+    return work, []
+
+
+def _axpby_torch(work: Work, a: Scalar, b: Scalar, check_x: float, check_y: float) -> Outcome:
+    x, y, _ = work
     peaks = [foreach.peaks(tensors) for tensors, check in ((x, check_x), (y, check_y)) if check]
-    out = list(torch._foreach_mul(y, b))
-    torch._foreach_add_(out, foreach.scaled(x, a))
+    foreach.scale_(out := foreach.copied(work, y), b)
+    torch._foreach_add_(out, foreach.weighted(work, x, a))
     return [x, y, out], [torch.stack(peaks).amax(0) if peaks else x[0].new_zeros(len(x))]
 
 
-def _norm_torch(columns: Columns, factor: Scalar) -> Outcome:
-    return columns, [foreach.norms(foreach.scaled(columns[0], factor))]
+def _norm_torch(work: Work, factor: Scalar) -> Outcome:
+    return work, [foreach.norms(foreach.weighted(work, work[0], factor))]
 
 
-def _peak_torch(columns: Columns, factor: Scalar) -> Outcome:
-    return columns, [(foreach.peaks(columns[0]) * factor).abs()]
+def _peak_torch(work: Work, factor: Scalar) -> Outcome:
+    return work, [(foreach.peaks(work[0]) * factor).abs()]
 
 
-def _convert_torch(columns: Columns, from_bytes: float, to_bytes: float) -> Outcome:
-    values = columns[0]
+def _convert_torch(work: Work, from_bytes: float, to_bytes: float) -> Outcome:
+    values = work[0]
     if from_bytes:
         values = [x.to(torch.uint8).view(torch.float8_e5m2).float() for x in values]
     if to_bytes:
         values = [_encode_e5m2(x.float()) for x in values]
-    return [columns[0], values], []
+    return [work[0], values], []
 
 
 def _encode_e5m2(x: Tensor) -> Tensor:
@@ -137,12 +150,12 @@ def _encode_e5m2(x: Tensor) -> Tensor:
     return ((x + sign_and_exponent / 8).half().view(torch.int16) >> 8 & 255).to(torch.uint8)
 
 
-NORM = Rule("measure", _norm_torch, reads=(0,), measure="norm")
+NORM = Rule("measure", _norm_torch, reads=(0,), measure="norm", spares=1)
 PEAK = Rule("measure", _peak_torch, reads=(0,), measure="peak")
 _FINITE = Rule("measure", _peak_torch, reads=(0,), measure="finite")
 _SCALE = {(i, checked): _scale_rule(i, "finite" if checked else None) for i in (0, 1) for checked in (False, True)}
 _SCALE_WITH_NORMS = _scale_rule(1, "norm")
-_SCALE_EACH = Rule("scale_each", _scale_each_torch, reads=(0,), writes=(1,))
-_RESCALE = Rule("rescale", _rescale_torch, reads=(0,), writes=(0,))
-_AXPBY = Rule("axpby", _axpby_torch, reads=(0, 1), writes=(2,), measure="finite")
+_SCALE_EACH = Rule("scale_each", _scale_each_torch, reads=(0,), writes=(1,), spares=1)
+_RESCALE = Rule("rescale", _rescale_torch, reads=(0,), writes=(0,), spares=1)
+_AXPBY = Rule("axpby", _axpby_torch, reads=(0, 1), writes=(2,), measure="finite", spares=2)
 _CONVERT = Rule("convert", _convert_torch, reads=(0,), writes=(1,))

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from apex._ops.clipping import larc
-from apex._ops.multi_tensor import TensorLists
+from apex._ops.clipping import larc, larc_norms
+from apex._ops.multi_tensor import AT_ONCE, TensorLists
 from apex._ops.multi_tensor.shards import gradients_of
 from apex._optimizer_wrapper import OptimizerWrapper
 
@@ -56,4 +56,4 @@ class LARC(OptimizerWrapper):
         active = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
         checked = [TensorLists([gradients_of(params), params]) for params in active]
         for lists, group, decay in zip(checked, self.param_groups, decays):
-            larc(lists, group["lr"], decay, self.trust_coefficient, self.eps, self.clip)
+            larc(lists, larc_norms(lists), (group["lr"], decay, self.trust_coefficient, self.eps, self.clip), AT_ONCE)

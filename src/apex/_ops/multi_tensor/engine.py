@@ -1,5 +1,6 @@
 """Applies rules to lists of tensors: checks first, then each bucket on the path that the gate chooses for it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from apex._ops.multi_tensor.on_kernels import KernelRunner
 from apex._ops.multi_tensor.on_pytorch import TwinRunner
 from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar
 from apex._ops.multi_tensor.upload import upload
+from apex._ops.multi_tensor.workspace import Workspace
 from apex._ops.torch_private import is_plain_eager
 
 LAYOUTS = LayoutCache()
@@ -30,7 +32,7 @@ class TensorLists:
     `splits` describes, are those of the whole tensors, which makes measuring collective.
     """
 
-    dither: Dither | None = None  # may be set before `apply`
+    dither: Dither | None = None  # may be set before `prepare` and `apply`
 
     @gate.never_compiled
     def __init__(
@@ -55,6 +57,16 @@ class TensorLists:
 
     def dtypes(self, column: int) -> set[torch.dtype | None]:
         return {bucket.dtypes[column] for bucket in self._layout.buckets}
+
+    def prepare(self, rule: Rule, space: Workspace, scalars: Sequence[Scalar], skip: Tensor | None) -> None:
+        """Raise what `apply` would, and allocate what it will need."""
+        self._check(rule, (), (*scalars, skip))
+        if self._layout.restrided:
+            self._copies.dither = self.dither
+            self._copies.prepare(rule, space, scalars, skip)
+        for bucket, runner in zip(self._layout.buckets, self._runners):
+            dithered = () if self.dither is None else _dithered_in(bucket, rule, self.dither)
+            runner.prepare(rule, space, skip is not None, dithered)
 
     @gate.never_compiled
     def apply(
@@ -145,15 +157,21 @@ class TensorLists:
         if self._layout.overlapping and not self._layout.overlapping.isdisjoint(rule.writes):
             raise RuntimeError("a tensor to be written is expanded, so its elements share memory. Clone it first.")
 
-    @torch.no_grad()
-    def _apply_to_copies(self, rule: Rule, scalars: Sequence[Scalar], **options: Any) -> Measures:
+    @functools.cached_property
+    def _copies(self) -> "TensorLists":
+        """These lists, with room for a dense copy in the place of each tensor that needs one."""
         columns = [column and list(column) for column in self.columns]
         for (i, position), strides in self._layout.restrided.items():
             tensor = columns[i][position]
-            columns[i][position] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        copies = TensorLists(columns, self._visible, self._has_remainders)
-        copies.dither = self.dither
-        measures = copies.apply(rule, *scalars, **options)
+            columns[i][position] = tensor.detach().new_empty_strided(tensor.shape, strides)
+        return TensorLists(columns, self._visible, self._has_remainders)
+
+    @torch.no_grad()
+    def _apply_to_copies(self, rule: Rule, scalars: Sequence[Scalar], **options: Any) -> Measures:
+        columns, self._copies.dither = self._copies.columns, self.dither
+        for i, position in self._layout.restrided:
+            columns[i][position].copy_(self.columns[i][position])
+        measures = self._copies.apply(rule, *scalars, **options)
         for i, position in self._layout.restrided:
             if i in rule.writes:
                 tensor = self.columns[i][position]
@@ -180,9 +198,12 @@ def _with_total(each: Tensor, rule: Rule, flag: Tensor | None) -> Measures:
     return Measures(each, total)
 
 
+def _dithered_in(bucket: Bucket, rule: Rule, dither: Dither) -> tuple[int, ...]:
+    return tuple([i for i in dither.columns if i in rule.writes and bucket.dtypes[i] == torch.bfloat16])
+
+
 def _dither_in(bucket: Bucket, rule: Rule, dither: Dither) -> Dither | None:
-    columns = tuple([i for i in dither.columns if i in rule.writes and bucket.dtypes[i] == torch.bfloat16])
-    if not columns:
+    if not (columns := _dithered_in(bucket, rule, dither)):
         return None
     return Dither(columns, _as_vector(dither.starts, bucket.device), _as_scalar(dither.step, bucket.device))
 

@@ -1,18 +1,14 @@
-"""What twins are written with: `torch._foreach_*`, with factors that may be numbers or 0-dim tensors."""
+"""What twins are written with: `torch._foreach_*` in place, with factors that may be numbers or 0-dim tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor.rule import Scalar
+from apex._ops.multi_tensor.rule import Scalar, Work
 
 _ROW = 4096
-
-
-def scaled(tensors: list[Tensor], factor: Scalar) -> list[Tensor]:
-    """tensors · factor. For a factor of 1 these are the same tensors, so do not write to the result."""
-    return tensors if _is(factor, 1) else list(torch._foreach_mul(tensors, factor))
 
 
 def scale_(tensors: list[Tensor], factor: Scalar) -> None:
@@ -20,23 +16,51 @@ def scale_(tensors: list[Tensor], factor: Scalar) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def added(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> list[Tensor]:
-    """tensors + factor · others. For a factor of 0 these are the same tensors, so do not write to the result."""
-    if isinstance(factor, Tensor):
-        return list(torch._foreach_add(tensors, scaled(others, factor)))
-    return tensors if factor == 0 else list(torch._foreach_add(tensors, others, alpha=factor))
+def scale_each_(tensors: list[Tensor], factors: Tensor) -> list[Tensor]:
+    """Each tensor times its own entry of `factors`."""
+    torch._foreach_mul_(tensors, factors.tolist() if factors.is_cpu else factors.unbind())
+    return tensors
 
 
 def add_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> None:
     if isinstance(factor, Tensor):
-        torch._foreach_add_(tensors, scaled(others, factor))
+        torch._foreach_addcmul_(tensors, others, [factor] * len(tensors))
     elif factor != 0:
         torch._foreach_add_(tensors, others, alpha=factor)
 
 
-def each_scaled(tensors: list[Tensor], factors: Tensor) -> list[Tensor]:
-    """Each tensor times its own entry of `factors`."""
-    return list(torch._foreach_mul(tensors, factors.tolist() if factors.is_cpu else factors.unbind()))
+def copied(work: Work, tensors: list[Tensor]) -> list[Tensor]:
+    """In a spare list."""
+    torch._foreach_copy_(result := work.spare(), tensors)
+    return result
+
+
+def weighted(work: Work, x: list[Tensor], a: Scalar, y: Any = None, b: Scalar = 0.0) -> list[Tensor]:
+    """a·x + b·y, in a spare list. For the weights 1 and 0 this is x itself, so do not write to the result."""
+    if _is(a, 1) and _is(b, 0):
+        return x
+    scale_(result := copied(work, x), a)
+    add_(result, y, b)
+    return result
+
+
+def roots(work: Work, squares: list[Tensor], inside: Scalar = 0.0) -> list[Tensor]:
+    """√(squares + inside), in a spare list."""
+    result = copied(work, squares)
+    if inside:
+        torch._foreach_add_(result, float(inside))
+    torch._foreach_sqrt_(result)
+    return result
+
+
+def divided_by_(tensors: list[Tensor], divisors: list[Tensor], addend: Scalar) -> list[Tensor]:
+    """tensors / (divisors + addend), in the place of the divisors."""
+    torch._foreach_add_(divisors, float(addend))
+    if divisors[0].is_cpu:
+        return [torch.div(tensor, divisor, out=divisor) for tensor, divisor in zip(tensors, divisors)]
+    torch._foreach_reciprocal_(divisors)  # two launches, where the loop has one for each tensor
+    torch._foreach_mul_(divisors, tensors)
+    return divisors
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """Checks lists of tensors, and sorts them into buckets that one launch can serve. Addresses play no part here."""
 
 import collections
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,10 +31,14 @@ class Bucket:
 
     device: torch.device
     dtypes: tuple[torch.dtype | None, ...]
-    suits_kernels: bool
+    has_storage: bool
     positions: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     cache: dict[Any, Any] = field(default_factory=dict)  # whatever either path derives from the above
+
+    @functools.cached_property
+    def suits_kernels(self) -> bool:
+        return self.has_storage and torch.float64 not in self.dtypes
 
     @property
     def has_remainders(self) -> bool:
@@ -56,8 +61,8 @@ class Layout:
             if row not in verdicts:
                 _check_row(row, present, position)
                 dtypes = dict(zip(present, (entry.dtype for entry in row)))
-                suits_kernels = all(entry.has_storage and entry.dtype != torch.float64 for entry in row)
-                key = (row[0].device, tuple(map(dtypes.get, range(len(columns)))), suits_kernels)
+                has_storage = all(entry.has_storage for entry in row)
+                key = (row[0].device, tuple(map(dtypes.get, range(len(columns)))), has_storage)
                 verdicts[row] = buckets.setdefault(key, Bucket(*key)), list(_misfits(row))
             bucket, misfits = verdicts[row]
             bucket.positions.append(position)

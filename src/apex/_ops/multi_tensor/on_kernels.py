@@ -12,10 +12,13 @@ from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket
 from apex._ops.multi_tensor.rule import Measures, Rule, Scalar
 from apex._ops.multi_tensor.upload import is_capturing, upload
+from apex._ops.multi_tensor.workspace import Workspace
 
 
 class KernelRunner:
     """Serves one set of tensors, given by their addresses, on the stream that is current when it is made."""
+
+    _partials: Tensor | None = None
 
     def __init__(self, bucket: Bucket, addresses: list[list[int]]) -> None:
         self._bucket, device = bucket, bucket.device
@@ -32,6 +35,12 @@ class KernelRunner:
             self._addresses = upload(itertools.chain.from_iterable(addresses), device)
             known[key] = addresses, self._addresses
 
+    def prepare(self, rule: Rule, space: Workspace, may_skip: bool, dithered: tuple[int, ...]) -> None:
+        chunks = self._launch_of(rule, dithered)[1]
+        if rule.measure in ("norm", "peak"):
+            self._partials = torch.empty((rule.measured, chunks), dtype=torch.float32, device=self._bucket.device)
+            space.reserve_small(self._bucket.device)
+
     def run(
         self,
         rule: Rule,
@@ -42,23 +51,30 @@ class KernelRunner:
         wanted: tuple[bool, bool],
         dither: Dither | None,
     ) -> Measures:
-        bucket, device, count = self._bucket, self._bucket.device, len(self._bucket.sizes)
+        device, count = self._bucket.device, len(self._bucket.sizes)
         dithered, noise = ((), None) if dither is None else (dither.columns, (dither.starts, dither.step))
-        if (kernel := bucket.cache.get((rule, dithered))) is None:
-            accesses = (rule.reads, rule.writes, dithered, bucket.has_remainders)
-            kernel = kernels("multi_tensor").Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
-            bucket.cache[rule, dithered] = kernel
-        chunks, owners, table = self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk)
+        kernel, chunks, owners, table = self._launch_of(rule, dithered)
         arguments = (owners, table, self._addresses, count, scalars or (0.0,), tuple(per_tensor) or None, noise, skip)
         if rule.measure in (None, "finite"):
             kernel.apply(device, chunks, *arguments, flag, None)
             return Measures(None, None)
-        partials = torch.empty((rule.measured, chunks), dtype=torch.float32, device=device)
+        partials = self._partials
+        if partials is None or partials.shape != (rule.measured, chunks):
+            partials = torch.empty((rule.measured, chunks), dtype=torch.float32, device=device)
         each = partials.new_empty((rule.measured, count)) if wanted[0] else None
         total = partials.new_empty(rule.measured) if wanted[1] else None
         kernel.apply(device, chunks, *arguments, None, partials)
         kernel.combine(partials, table, count, each, total, flag)
         return Measures(each, total)
+
+    def _launch_of(self, rule: Rule, dithered: tuple[int, ...]) -> tuple[Any, int, Tensor, Tensor]:
+        """The kernel, how many chunks it has, and its two tables."""
+        bucket = self._bucket
+        if (kernel := bucket.cache.get((rule, dithered))) is None:
+            accesses = (rule.reads, rule.writes, dithered, bucket.has_remainders)
+            kernel = kernels("multi_tensor").Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
+            bucket.cache[rule, dithered] = kernel
+        return kernel, *(self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk))
 
     def _cut_into_chunks(self, chunk: int) -> tuple[int, Tensor, Tensor]:
         bucket = self._bucket

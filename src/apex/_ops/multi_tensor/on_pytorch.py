@@ -9,16 +9,33 @@ from torch import Tensor
 from apex._ops.multi_tensor import foreach, formats
 from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket
-from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar
+from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar, Work
+from apex._ops.multi_tensor.workspace import Workspace, padded
+from apex._ops.torch_private import is_plain_eager
 
 # Elements per batch, which bounds the temporaries. A CPU's batch stays in its cache; a GPU's repays the launches.
 _CPU_BATCH, _GPU_BATCH = 2**18, 2**25
+_SCALAR_BYTES = 256
 
 
 class TwinRunner:
     def __init__(self, bucket: Bucket, columns: Columns, reshaped: set[int], visible: bool) -> None:
         self._bucket, self._columns, self._reshaped, self._visible = bucket, columns, reshaped, visible
         self._dtype = torch.float64 if torch.float64 in bucket.dtypes else torch.float32
+        self._space = Workspace()
+
+    def prepare(self, rule: Rule, space: Workspace, may_skip: bool, dithered: tuple[int, ...]) -> None:
+        bucket = self._bucket
+        if not (bucket.has_storage and is_plain_eager()):
+            return
+        may_skip = may_skip and bucket.device.type != "cpu"
+        _, batch, largest = self._batches()
+        size = (len(self._copied(rule, may_skip)) + rule.spares) * batch * self._dtype.itemsize
+        if bucket.has_remainders or dithered or may_skip:
+            size += largest * formats.BYTES_PER_ELEMENT
+        space.reserve(bucket.device, size + _SCALAR_BYTES)
+        space.reserve_small(bucket.device)
+        self._space = space
 
     @torch.no_grad()
     def run(
@@ -31,17 +48,18 @@ class TwinRunner:
         wanted: tuple[bool, bool],
         dither: Dither | None,
     ) -> Measures:
-        bucket = self._bucket
-        copies = any(bucket.dtypes[i] not in (self._dtype, None) for i in rule.reads) or skip is not None
-        batches = self._batches() if copies or rule.scratch or rule.has_temporaries else [bucket.positions]
+        bucket, is_skipped = self._bucket, False
         if bucket.device.type == "cpu":
-            scalars = tuple(map(float, scalars))
-            batches, skip = [] if skip is not None and skip.item() else batches, None
+            scalars, is_skipped, skip = tuple(map(float, scalars)), skip is not None and bool(skip.item()), None
+        # On a GPU, reading the flag would make the host wait. So the rule works on copies, which may then be dropped.
+        keep = None if skip is None else skip.reshape(()) != 0
+        copied = self._copied(rule, keep is not None)
+        batches = [] if is_skipped else self._batches()[0] if copied or rule.spares else [bucket.positions]
         scalars = tuple(s.reshape(()).to(self._dtype) if isinstance(s, Tensor) else s for s in scalars)
         measured = []
         for positions in batches:
             vectors = [self._take(vector, positions) for vector in per_tensor]
-            measured.append(self._run_batch(rule, positions, (*scalars, *vectors), skip, dither))
+            measured.append(self._run_batch(rule, positions, copied, (*scalars, *vectors), keep, dither))
         if rule.measure is None or (rule.measure == "finite" and flag is None):
             return Measures(None, None)
         if batches:
@@ -53,40 +71,59 @@ class TwinRunner:
             flag.masked_fill_(~(each if total is None else total).isfinite().all(), 1)
         return Measures(each, total)
 
+    def _copied(self, rule: Rule, may_skip: bool) -> list[int]:
+        """The lists that the twin gets as copies."""
+        dtypes, protected = self._bucket.dtypes, (*rule.scratch, *(rule.writes if may_skip else ()))
+        return [i for i in rule.reads if dtypes[i] is not None and (dtypes[i] != self._dtype or i in protected)]
+
     def _run_batch(
-        self, rule: Rule, positions: list[int], arguments: Any, skip: Tensor | None, dither: Dither | None
+        self, rule: Rule, positions: list[int], copied: list[int], arguments: Any, keep: Any, dither: Dither | None
     ) -> Sequence[Tensor]:
+        space, self._space.used = self._space, 0
         stored = {i: self._gather(i, positions, rule) for i in {*rule.reads, *rule.writes} if self._bucket.dtypes[i]}
-        work: list[Any] = [None] * len(self._columns)
-        for i in stored.keys() & rule.reads:
-            must_copy = i in rule.scratch or (skip is not None and i in rule.writes)
+        read = [stored.get(i) if i in rule.reads else None for i in range(len(self._columns))]
+        work = Work(read, stored[rule.reads[0]], self._dtype, space)
+        for i in copied:
+            work[i] = work.spare()
             if i == 1 and self._bucket.has_remainders:
-                halves = zip(stored[1], self._gather(-1, positions, rule))
-                work[1] = [formats.join(high, low).to(self._dtype) for high, low in halves]
-            elif must_copy or self._bucket.dtypes[i] != self._dtype:
-                work[i] = [tensor.to(self._dtype, copy=True) for tensor in stored[i]]
+                start = space.used
+                for value, high, low in zip(work[1], stored[1], self._gather(-1, positions, rule)):
+                    value.copy_(formats.join(high, low, space))
+                    space.used = start
             else:
-                work[i] = stored[i]
+                torch._foreach_copy_(work[i], stored[i])
         results, measured = rule.twin(work, *arguments)
-        results = self._encoded(list(results), rule, positions, dither)
-        for i in rule.writes:
-            if i in stored and results[i] is not stored[i]:
-                new = results[i]
-                if skip is not None:  # on a GPU, so reading it would make the host wait
-                    keep = skip.reshape(()) != 0
-                    new = [torch.where(keep, old, tensor.to(old.dtype)) for old, tensor in zip(stored[i], new)]
-                torch._foreach_copy_(stored[i], new)
+        changed = [i for i in rule.writes if i in stored and results[i] is not stored[i]]
+        if keep is not None or dither is not None or self._bucket.has_remainders:
+            start = space.used
+            for index, position in enumerate(positions):
+                row = {i: (stored[i][index], results[i][index]) for i in changed}
+                self._store(row, position, keep, dither)
+                space.used = start
+        else:
+            for i in changed:
+                torch._foreach_copy_(stored[i], results[i])
         return measured
 
-    def _encoded(self, results: list[Any], rule: Rule, positions: list[int], dither: Dither | None) -> list[Any]:
-        if self._bucket.has_remainders and 1 in rule.writes:
-            results[1], results[-1] = list(map(formats.high_half, results[1])), list(map(formats.low_half, results[1]))
+    def _store(self, row: dict[int, tuple[Tensor, Tensor]], position: int, keep: Any, dither: Dither | None) -> None:
+        """Write one position's results, each in the format of its list."""
+        space, noise = self._space, None
         if dither is not None:
-            firsts = zip(results[dither.columns[0]], positions)
-            noise = [formats.noise_like(tensor, dither.starts[position], dither.step) for tensor, position in firsts]
-            for i in dither.columns:
-                results[i] = [formats.dithered(tensor, bits, i) for tensor, bits in zip(results[i], noise)]
-        return results
+            noise = formats.noise_like(row[dither.columns[0]][1], dither.starts[position], dither.step, space)
+        start = space.used
+        for i, (target, value) in row.items():
+            if target.dtype == torch.int16:
+                value = formats.low_half(row[1][1], space)
+            elif i == 1 and self._bucket.has_remainders:
+                value = formats.high_half(value, space=space)
+            elif dither is not None and noise is not None and i in dither.columns:
+                value = formats.dithered(value, noise, i, space)
+            if keep is None:
+                target.copy_(value)
+            else:
+                value = value if value.dtype == target.dtype else space.like(target, target.dtype).copy_(value)
+                torch.where(keep, target, value, out=target)
+            space.used = start
 
     def _gather(self, column: int, positions: list[int], rule: Rule) -> list[Tensor]:
         tensors = list(map(self._columns[column].__getitem__, positions))
@@ -101,17 +138,19 @@ class TwinRunner:
             return vector[positions[0] : positions[-1] + 1].to(self._dtype)
         return torch.stack([vector[i] for i in positions]).to(self._dtype)
 
-    def _batches(self) -> list[list[int]]:
+    def _batches(self) -> tuple[list[list[int]], int, int]:
+        """The positions of each batch, and how many elements the largest batch and the largest tensor take up."""
         bucket = self._bucket
         if "batches" not in bucket.cache:
             limit = _CPU_BATCH if bucket.device.type == "cpu" else _GPU_BATCH
-            batches: list[list[int]] = []
+            batches: list[dict[int, int]] = []
             filled = limit
             for position, size in zip(bucket.positions, bucket.sizes):
                 if filled + size > limit or not batches:
-                    batches.append([])
+                    batches.append({})
                     filled = 0
-                batches[-1].append(position)
+                batches[-1][position] = size
                 filled += size
-            bucket.cache["batches"] = batches
+            most = max(padded(batch.values()) for batch in batches)
+            bucket.cache["batches"] = list(map(list, batches)), most, padded([max(bucket.sizes)])
         return bucket.cache["batches"]

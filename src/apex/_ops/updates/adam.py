@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import Columns, Outcome, Rule, Scalar, TensorLists, foreach
+from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
 from apex._ops.updates.moments import Moments, split_decay
 
 
@@ -21,10 +21,13 @@ def adam(
     scale: Scalar | None = None,
     skip: Tensor | None = None,
     stores_gradients: bool = True,
+    plan: Plan = AT_ONCE,
 ) -> None:
     """p ← p − lr·((m/c1) / (√(v/c2) + eps) + decay·p). With `stores_gradients`, g ← g·scale."""
     rule, scale = (_ADAM, 1.0) if scale is None else (_ADAM_UNSCALING if stores_gradients else _ADAM_SCALED, scale)
-    lists.apply(rule, lr, scale, eps, *split_decay(weight_decay, decoupled), *moments, skip=skip)
+    l2, decay = split_decay(weight_decay, decoupled)
+    l2 = -l2 if moments.gain1 < 0 else l2  # the decay must not be turned round with the gradient
+    plan.apply(lists, rule, lr, scale, eps, l2, decay, *moments, skip=skip)
 
 
 def adam_2019(
@@ -36,52 +39,46 @@ def adam_2019(
     eps_inside_sqrt: bool,
     scale: Scalar,
     skip: Tensor | None = None,
+    plan: Plan = AT_ONCE,
 ) -> None:
     """p ← p − lr·(√c2/c1)·(m/D + decay·p), where D is √(v + eps) or √v + eps."""
     inside, outside = (eps, 0.0) if eps_inside_sqrt else (0.0, eps)
-    lists.apply(_ADAM_2019, lr, scale, inside, outside, weight_decay, *moments, skip=skip)
+    plan.apply(lists, _ADAM_2019, lr, scale, inside, outside, weight_decay, *moments, skip=skip)
 
 
-def _adam_torch(
-    columns: Columns, lr: Any, scale: Scalar, eps: Scalar, l2: Scalar, decay: Scalar, *rest: Any
-) -> Outcome:
-    g, p, m, v, _ = columns
+def _adam_torch(work: Work, lr: Any, scale: Scalar, eps: Scalar, l2: Scalar, decay: Scalar, *rest: Any) -> Outcome:
+    g, p, m, v, _ = work
     moments = Moments(*rest)
     foreach.scale_(g, scale)
-    if isinstance(moments.step, Tensor):
-        step = moments.step.float()
-    else:  # an infinite step count is how PyTorch's operator is told to correct nothing
-        is_corrected = max(moments.log_beta1, moments.log_beta2) > -math.inf
-        step = torch.full((), moments.step if is_corrected else math.inf, dtype=torch.float32, device=p[0].device)
+    # An infinite step count is how PyTorch's operator is told to correct nothing.
+    is_corrected = max(moments.log_beta1, moments.log_beta2) > -math.inf
     (torch._fused_adam_ if l2 else torch._fused_adamw_)(
-        *(p, g, m, v, [], [step] * len(p)),
+        *(p, g, m, v, [], [work.as_tensor(moments.step if is_corrected else math.inf)] * len(p)),
         lr=lr.float() if isinstance(lr, Tensor) else lr,
         beta1=moments.beta1,
         beta2=moments.beta2,
-        weight_decay=float(l2 or decay),
+        weight_decay=abs(float(l2)) or float(decay),
         eps=float(eps),
         amsgrad=False,
-        maximize=False,
+        maximize=moments.gain1 < 0,
     )
     return [g, p, m, v, p], []
 
 
 def _adam_2019_torch(
-    columns: Columns, lr: Scalar, scale: Scalar, eps_inside: Scalar, eps_outside: Scalar, decay: Scalar, *rest: Any
+    work: Work, lr: Scalar, scale: Scalar, eps_inside: Scalar, eps_outside: Scalar, decay: Scalar, *rest: Any
 ) -> Outcome:
-    g, p, m, v, _ = columns
+    g, p, m, v, _ = work
     moments = Moments(*rest)
-    moments.advance(foreach.scaled(g, scale), m, v)
+    moments.advance(foreach.weighted(work, g, scale), m, v)
     first, second = moments.corrections()
-    rate = lr * second**0.5 / first
-    divisors = list(torch._foreach_add(v, float(eps_inside)))
-    torch._foreach_sqrt_(divisors)
-    torch._foreach_add_(divisors, float(eps_outside))
-    foreach.add_(p, foreach.added(list(torch._foreach_div(m, divisors)), p, decay), -rate)
+    update = foreach.divided_by_(m, foreach.roots(work, v, eps_inside), eps_outside)
+    foreach.add_(update, p, decay)
+    foreach.add_(p, update, -lr * second**0.5 / first)
     return [g, p, m, v, p], []
 
 
-_ADAM = Rule("adam", _adam_torch, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4), has_temporaries=False)
+_ADAM = Rule("adam", _adam_torch, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4))
 _ADAM_UNSCALING = dataclasses.replace(_ADAM, writes=(0, 1, 2, 3, 4))
 _ADAM_SCALED = dataclasses.replace(_ADAM, scratch=(0,))
-_ADAM_2019 = dataclasses.replace(_ADAM, kernel="adam_2019", twin=_adam_2019_torch, has_temporaries=True)
+_ADAM_2019 = dataclasses.replace(_ADAM, kernel="adam_2019", twin=_adam_2019_torch, spares=2)

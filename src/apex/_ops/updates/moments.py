@@ -14,6 +14,7 @@ class Moments(NamedTuple):
     """m ← beta1·m + gain1·g and v ← beta2·v + gain2·g², corrected by 1 − exp(log_beta·step).
 
     The gains and logarithms are taken here, in double precision: float32 holds 1 − 0.999 to four digits only.
+    To maximize, gain1 is negative.
     """
 
     beta1: float
@@ -25,10 +26,17 @@ class Moments(NamedTuple):
     step: Scalar
 
     @classmethod
-    def of(cls, betas: Sequence[Scalar], step: Scalar, bias_correction: bool, grad_averaging: bool = True) -> "Moments":
+    def of(
+        cls,
+        betas: Sequence[Scalar],
+        step: Scalar,
+        bias_correction: bool,
+        grad_averaging: bool = True,
+        maximize: bool = False,
+    ) -> "Moments":
         beta1, beta2 = map(float, betas)
         log1, log2 = (math.log(beta) if bias_correction and beta > 0 else -math.inf for beta in (beta1, beta2))
-        gain1 = 1 - beta1 if grad_averaging else 1.0
+        gain1 = (1 - beta1 if grad_averaging else 1.0) * (-1 if maximize else 1)
         return cls(beta1, gain1, log1, beta2, 1 - beta2, log2, step if bias_correction else 1.0)
 
     def corrections(self) -> tuple[Scalar, Scalar]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import Columns, Outcome, Rule, Scalar, TensorLists, foreach
+from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
 from apex._ops.scaling import NORM, PEAK
 from apex._ops.updates.moments import Moments
 
@@ -29,6 +29,7 @@ def novograd(
     scale: Scalar = 1.0,
     skip: Tensor | None = None,
     flag: Tensor | None = None,
+    plan: Plan = AT_ONCE,
 ) -> None:
     """Updates `running` in place, and divides g (if `inside`) or m by D = running/√c2 + eps."""
     check_norm_type(norm_type)
@@ -40,24 +41,27 @@ def novograd(
         new = torch.lerp(old.square(), now.square().to(old.dtype), moments.gain2).sqrt()
     else:
         new = moments.beta2 * old + moments.gain2 * now
-    running.copy_(new if skip is None else torch.where(skip.reshape(()).to(running.device) != 0, running, new))
-    lists.apply(_NOVOGRAD, lr, scale, eps, weight_decay, inside, *moments, per_tensor=[running], skip=skip)
+    new = new if skip is None else torch.where(skip.reshape(()).to(running.device) != 0, running, new)
+    plan.then(running.copy_, new)
+    plan.apply(lists, _NOVOGRAD, lr, scale, eps, weight_decay, inside, *moments, per_tensor=[running], skip=skip)
 
 
 def _novograd_torch(
-    columns: Columns, lr: Scalar, scale: Scalar, eps: Scalar, decay: Scalar, inside: float, *rest: Any
+    work: Work, lr: Scalar, scale: Scalar, eps: Scalar, decay: Scalar, inside: float, *rest: Any
 ) -> Outcome:
-    g, p, m, _ = columns
+    g, p, m, _ = work
     moments, running = Moments(*rest[:-1]), rest[-1]
     first, second = moments.corrections()
     inverse = 1 / (running / second**0.5 + eps)
     if inside:
-        moments.advance(foreach.added(foreach.each_scaled(g, inverse * scale), p, decay), m, None)
+        foreach.add_(d := foreach.scale_each_(foreach.copied(work, g), inverse * scale), p, decay)
+        moments.advance(d, m, None)
         foreach.add_(p, m, -lr / first)
     else:
-        moments.advance(foreach.scaled(g, scale), m, None)
-        foreach.add_(p, foreach.added(foreach.each_scaled(m, inverse / first), p, decay), -lr)
+        moments.advance(foreach.weighted(work, g, scale), m, None)
+        foreach.add_(update := foreach.scale_each_(foreach.copied(work, m), inverse / first), p, decay)
+        foreach.add_(p, update, -lr)
     return [g, p, m, p], []
 
 
-_NOVOGRAD = Rule("novograd", _novograd_torch, reads=(0, 1, 2), writes=(1, 2, 3))
+_NOVOGRAD = Rule("novograd", _novograd_torch, reads=(0, 1, 2), writes=(1, 2, 3), spares=2)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from apex._ops.multi_tensor import Columns, Outcome, Rule, Scalar, TensorLists, foreach
+from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
 from apex._ops.updates.moments import split_decay
 
 
@@ -17,15 +17,16 @@ def sgd(
     first: bool,
     scale: Scalar = 1.0,
     skip: Tensor | None = None,
+    plan: Plan = AT_ONCE,
 ) -> None:
     """b ← momentum·b + (1 − dampening)·g, or g if `first`; p ← p − lr·(g + momentum·b if `nesterov` else b)."""
     decays = split_decay(weight_decay, wd_after_momentum)
     first = first or lists.columns[2] is None
-    lists.apply(_SGD, lr, scale, *decays, float(momentum), 1.0 - float(dampening), nesterov, first, skip=skip)
+    plan.apply(lists, _SGD, lr, scale, *decays, float(momentum), 1.0 - float(dampening), nesterov, first, skip=skip)
 
 
 def _sgd_torch(
-    columns: Columns,
+    work: Work,
     lr: Scalar,
     scale: Scalar,
     l2: Scalar,
@@ -35,16 +36,16 @@ def _sgd_torch(
     nesterov: float,
     first: float,
 ) -> Outcome:
-    g, p, buffer, _ = columns
-    d = foreach.added(foreach.scaled(g, scale), p, l2)
+    g, p, buffer, _ = work
+    d = foreach.weighted(work, g, scale, p, l2)
     if first:
         buffer = d
     else:
         foreach.scale_(buffer, momentum)
         foreach.add_(buffer, d, gain)
     foreach.scale_(p, 1 - lr * decay)
-    foreach.add_(p, foreach.added(d, buffer, momentum) if nesterov else buffer, -lr)
+    foreach.add_(p, foreach.weighted(work, d, 1.0, buffer, momentum) if nesterov else buffer, -lr)
     return [g, p, buffer, p], []
 
 
-_SGD = Rule("sgd", _sgd_torch, reads=(0, 1, 2), writes=(1, 2, 3))
+_SGD = Rule("sgd", _sgd_torch, reads=(0, 1, 2), writes=(1, 2, 3), spares=2)

@@ -1,0 +1,60 @@
+"""Memory for temporaries, taken before a series of writes begins so that none of them can run out of it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16
+# A GPU's allocator serves requests of up to 1 MiB from a pool of their own, which this fills.
+_SMALL_BYTES = 2**20
+
+
+def padded(sizes: Iterable[int]) -> int:
+    """How many elements tensors of these sizes take up, at most."""
+    return sum(size + _ALIGNMENT for size in sizes)
+
+
+class Workspace:
+    """Hands out one buffer for each device, piece by piece. On a device without one, it allocates."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[torch.device, dict[torch.dtype, Tensor]] = {}
+        self._small: dict[torch.device, Tensor] = {}
+        self.used = 0  # bytes. Setting it back gives up all that has been taken since
+
+    def reserve(self, device: torch.device, size: int) -> None:
+        """Have `size` bytes, for one user at a time."""
+        if device not in self._buffers or len(self._buffers[device][torch.uint8]) < size:
+            self._buffers.pop(device, None)
+            rounded = -(-size // _ALIGNMENT) * _ALIGNMENT
+            self._buffers[device] = {torch.uint8: torch.empty(rounded, dtype=torch.uint8, device=device)}
+
+    def reserve_small(self, device: torch.device) -> None:
+        """Make room for scalars, and for vectors with an entry for each tensor. `free_small` opens it."""
+        if device.type != "cpu" and device not in self._small:
+            self._small[device] = torch.empty(_SMALL_BYTES, dtype=torch.uint8, device=device)
+
+    def free_small(self) -> None:
+        self._small = {}
+
+    def like(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """`torch.empty_like`, for a dense tensor."""
+        if (views := self._buffers.get(tensor.device)) is None:
+            return torch.empty_like(tensor, dtype=dtype)
+        return self._take(views, dtype, tensor.shape, tensor.stride(), tensor.numel())
+
+    def scalar(self, device: torch.device) -> Tensor:
+        if (views := self._buffers.get(device)) is None:
+            return torch.empty((), dtype=torch.float32, device=device)
+        return self._take(views, torch.float32, (), (), 1)
+
+    def _take(
+        self, views: dict[torch.dtype, Tensor], dtype: torch.dtype, shape: Any, strides: Any, count: int
+    ) -> Tensor:
+        if dtype not in views:
+            views[dtype] = views[torch.uint8].view(dtype)
+        start, size = self.used, count * dtype.itemsize
+        self.used = start + size + -size % _ALIGNMENT
+        return views[dtype].as_strided(shape, strides, start // dtype.itemsize)
