@@ -5,7 +5,6 @@ Each starts with `chunk_size`, which is ignored, an int32 flag and the lists. Wr
 
 from amp_C._optimizers import (
     multi_tensor_adagrad,
-    multi_tensor_adam,
     multi_tensor_adam_capturable,
     multi_tensor_adam_capturable_master,
     multi_tensor_lamb,
@@ -24,6 +23,7 @@ from amp_C._scaling import (
     multi_tensor_unscale_l2norm,
     update_scale_hysteresis,
 )
+from apex._ops.updates.adam import multi_tensor_adam
 
 __all__ = [
     "multi_tensor_adagrad",

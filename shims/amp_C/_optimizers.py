@@ -14,15 +14,6 @@ from apex._ops.updates.sgd import sgd
 # fmt: off
 
 
-def multi_tensor_adam(
-    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, lr: Scalar, beta1: float, beta2: float, eps: float,
-    step: Scalar, mode: int, bias_correction: int, weight_decay: float,
-) -> None:
-    """`FusedAdam`'s rule, whatever the flag holds."""
-    moments = Moments.of((beta1, beta2), step, bool(bias_correction))
-    adam(TensorLists(unpack(tensor_lists, "g p m v", 5)), moments, lr, eps, weight_decay, bool(mode))
-
-
 def multi_tensor_adam_capturable(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, lr: Scalar, beta1: float, beta2: float, eps: float,
     step: Scalar, mode: int, bias_correction: int, weight_decay: float, inv_scale: Scalar,

@@ -16,3 +16,11 @@ def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Views into `flat`, with the shapes of `tensors`."""
     views = _unflatten_dense_tensors(flat, tensors)
     return [view if view.shape == like.shape else view.view(like.shape) for view, like in zip(views, tensors)]
+
+
+def flat_views(flat: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
+    """`unflatten`, checked and outside autograd."""
+    sizes = [p.numel() for p in params]
+    if flat.numel() != sum(sizes):
+        raise ValueError(f"a flat master has {flat.numel()} elements, but its parameters have {sum(sizes)}.")
+    return [part.view(p.shape) for part, p in zip(flat.data.split(sizes), params)] if params else []

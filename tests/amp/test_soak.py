@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from apex import _signatures, amp
+from apex._mixed_precision import reports
 from apex._ops.multi_tensor import engine
 from apex._ops.multi_tensor.layout import Bucket
-from apex.amp import _reports
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.mlp import MLP
@@ -55,7 +55,7 @@ def bounded_caches():
 
 def at_rest(device):
     """Sizes at the end of a round. The caches that start afresh whenever they are full are emptied for it."""
-    _reports.deliver()
+    reports.deliver()
     objects = gc.get_objects()
     tables = [table for item in objects if type(item) is Bucket for table in item.cache.values() if type(table) is dict]
     addresses = [table["addresses"] for table in tables if "addresses" in table]

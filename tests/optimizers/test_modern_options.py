@@ -278,7 +278,7 @@ def test_checkpoints_pass_between_masters_remainders_and_moment_dtypes():
     back = FusedAdam(again := clones(params), master_weights=True)
     back.load_state_dict(narrow.state_dict())
     assert torch.equal(back.param_groups_master[0]["params"][0], master_of(narrow, same[0]))
-    assert [t.dtype for t in back.state[again[0]].values()] == [torch.float32] * 2
+    assert [t.dtype for t in back.state[again[0]].values()] == [torch.float32] * 3
 
 
 @pytest.mark.parametrize("mode", ["remainders-all", "stochastic-all"])

@@ -184,12 +184,12 @@ def test_a_step_between_forward_and_backward_is_caught(device):
 
 
 @on_device
-def test_a_rate_assigned_as_a_number_reaches_the_same_tensor(name, device):
+def test_a_rate_assigned_as_a_number_becomes_a_tensor_and_leaves_the_last_one_alone(name, device):
     optimizer = OPTIMIZERS[name].make(make_params(device))
-    tensor, before = optimizer.param_groups[0]["lr"], copies(optimizer.param_groups[0]["params"])
-    optimizer.param_groups[0]["lr"] = 0.0
+    group = optimizer.param_groups[0]
+    aside, before, group["lr"] = group["lr"], copies(group["params"]), 0.0
     assert are_equal(train(optimizer, [0]), before)
-    assert optimizer.param_groups[0]["lr"] is tensor
+    assert (group["lr"].device, group["lr"].item(), aside.item()) == (device, 0, pytest.approx(0.05))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -143,7 +143,7 @@ def test_masters_add_up_updates_below_one_step(make, dtype, device):
     for _ in range(40):
         p.grad = torch.full_like(p, 0.25)
         optimizer.step()
-    assert_close(optimizer.state_dict()["param_groups"][0]["master_params"][0], torch.full((3,), 0.996))
+    assert_close(optimizer.state_dict()["state"][0]["master_param"], torch.full((3,), 0.996))
     assert (p < 1).all()
 
 

@@ -4,12 +4,13 @@ import torch
 from torch import nn
 
 from apex import amp
-from apex.amp import _casts, _functions, _reports
+from apex._mixed_precision import reports
+from apex.amp import _casts, _functions
 
 
 def forget_amp():
     """Undo all that amp did to this process."""
-    _reports.deliver()
+    reports.deliver()
     _casts.turn_off()
     _functions._registered.clear()
     vars(amp._amp_state).clear()

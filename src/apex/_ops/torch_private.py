@@ -1,7 +1,5 @@
 """The private PyTorch names that operations rely on. (Those of amp's O1 are in `apex.amp._autograd_casts`.)"""
 
-import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,43 +68,6 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_pre_hooks
         or has_step_post_hooks(optimizer)
     )
-
-
-def grad_scaler_state(
-    scaler: Any, optimizer: torch.optim.Optimizer, find_overflow: Callable[[], Tensor]
-) -> tuple[Tensor | None, Tensor]:
-    """For a GradScaler that passes itself to `step`: the scale still on the gradients, and its overflow flag."""
-    record, scale = scaler._per_optimizer_states[id(optimizer)], None
-    if record["stage"].name == "READY":
-        scale, found = scaler._get_scale_async(), find_overflow()
-        record["found_inf_per_device"] = {found.device: found}
-    flags = list(record["found_inf_per_device"].values()) or [find_overflow()]
-    return scale, sum((flag.to(flags[0].device) for flag in flags[1:]), flags[0])
-
-
-def grad_scaler_stage(scaler: Any, optimizer: torch.optim.Optimizer) -> str:
-    """One of READY, UNSCALED and STEPPED."""
-    return scaler._per_optimizer_states[id(optimizer)]["stage"].name
-
-
-def grad_scaler_scale(scaler: Any) -> Tensor:
-    scaler._check_scale_growth_tracker("unscale_")
-    return scaler._get_scale_async()
-
-
-def tell_grad_scaler(scaler: Any, optimizer: torch.optim.Optimizer, found: dict[torch.device, Tensor] | None) -> Tensor:
-    """Record that `optimizer` has unscaled its gradients, and what it `found`. Returns all the flags' sum."""
-    record = scaler._per_optimizer_states[id(optimizer)]
-    record["stage"] = type(record["stage"]).UNSCALED
-    if found is not None:
-        record["found_inf_per_device"] = found
-    return functools.reduce(torch.add, record["found_inf_per_device"].values())
-
-
-def inverse_scale_of_caller() -> Tensor | None:
-    """If GradScaler's `unscale_` is what called the calling function, the factor that it is about to apply."""
-    frame = sys._getframe(2)
-    return frame.f_locals.get("inv_scale") if frame.f_code.co_name == "_unscale_grads_" else None
 
 
 def gpus_in_use() -> int:

@@ -43,6 +43,7 @@ def refuse(problem: str) -> None:
 def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     """The parameters that `optimizer` updates: the float32 masters, where there are any. Clip these."""
     if (stash := getattr(optimizer, "_amp_stash", None)) is not None:
+        stash.adopt()
         stash.masters.follow_model()
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -1,10 +1,10 @@
 """The optimization levels, and the overrides of their properties."""
 
-import math
 from typing import Any
 
 import torch
 
+from apex._mixed_precision.scaler import parse_loss_scale
 from apex.amp._amp_state import maybe_print, refuse
 
 _NAMES = ("cast_model_type", "patch_torch_functions", "keep_batchnorm_fp32", "master_weights", "loss_scale")
@@ -65,18 +65,6 @@ def print_banner(properties: Properties) -> None:
     for heading, shown in (("The level's defaults:", Properties(level)), ("In force, after overrides:", properties)):
         lines += [heading, *(f"{name:22} : {value}" for name, value in shown.options.items())]
     maybe_print("\n".join(lines), rank0=True)
-
-
-def parse_loss_scale(value: Any) -> float | str:
-    if isinstance(value, str) and value == "dynamic":
-        return value
-    try:
-        scale = float(value)
-    except ValueError:
-        scale = math.nan
-    if not 0 < scale < math.inf:
-        raise ValueError(f"loss_scale is {value!r}, but it must be 'dynamic' or a positive number.")
-    return scale
 
 
 def check_dtype(name: str, value: Any) -> None:

@@ -1,113 +1,196 @@
-"""What amp keeps for each optimizer: its masters, its gradients between blocks, and its overflow marks."""
+"""Puts an optimizer under amp. It keeps its identity and class; some methods are wrapped on the instance."""
 
+import types
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
+from apex._mixed_precision.accumulation import Accumulator
+from apex._mixed_precision.accumulation import Block as Block  # pickles of format 1 name it here
+from apex._mixed_precision.checkpoints import MASTERS, check_saved, split_masters, without
+from apex._mixed_precision.context import StepContext
+from apex._mixed_precision.step import evaluated, guarded_step, step_with_closure, takes_context
+from apex._mixed_precision.wrapping import (
+    Method,
+    belongs_to_fp16_optimizer,
+    refuse_sharded,
+    split_closure,
+    wrap_method,
+)
+from apex._ops import gate
+from apex.amp import _casts
+from apex.amp._amp_state import maybe_print
+from apex.parallel.LARC import LARC
 
-from apex._ops.multi_tensor import Scalar
-from apex._ops.precision import HALF_DTYPES
-from apex.amp import _gradients
-from apex.amp._mastered_groups import MasteredGroups
-from apex.amp.scaler import LossScaler
+_SKIP = "skip_next_step"  # in the first group of a state dict that was taken between an overflow and its step
 
 
-class Block(NamedTuple):
-    """The scale of a `scale_loss` block. `name` is its loss_id, or None under the 2018 API."""
+class Stash(Accumulator):
+    """`optimizer._amp_stash`."""
 
-    scaler: LossScaler
-    revision: int
-    scale: Scalar
-    name: Hashable
-
-
-class Stash(MasteredGroups):
-    """`optimizer._amp_stash`. Outside a block gradients are unscaled, unless the last block delayed that."""
-
-    def __init__(self, optimizer: Any, use_masters: bool) -> None:
-        super().__init__(optimizer, use_masters)
-        self.lazy_init_called = False
-        self.open_block: Block | None = None  # the block whose scale the gradients carry
-        self.marks: dict[tuple[LossScaler, Hashable], Tensor] = {}  # each loss's overflow since the last step
-        self.depth = 0  # how many blocks are being run now
-        self.last_overflow: Tensor | None = None
-        self._hidden: dict[Tensor, Tensor] = {}
-        self._has_begun = False
-
-    def lazy_init(self) -> None:
-        """Read the masters from the model, unless that has been done."""
-        self.adopt()
-        self.masters.follow_model(everywhere=not self.lazy_init_called)
-        self.lazy_init_called = True
-
-    def prepare(self) -> None:
-        """Before the first block or step, take in writes through `.data` too, such as a broadcast."""
-        self.adopt()
-        if not self._has_begun:
-            self.masters.follow_model(everywhere=True)
-            self._has_begun = self.lazy_init_called = True
-
-    def begin(self, block: Block) -> None:
-        """Bring the gradients that are already there to the block's scale, or put them aside."""
-        self.prepare()
-        piled, self.open_block = self.open_block, block
-        if piled is not None:
-            if (piled.scaler, piled.revision) != (block.scaler, block.revision):
-                _gradients.rescale(self.models + self.plain, block.scale / piled.scale)
-            return
-        for p in self.models:
-            p.grad = None
-        # Those that can carry the scale stay in view, so that DDP reduces what `no_sync` left behind.
-        visible = []
-        for p in self.plain:
-            if (grad := p.grad) is None:
-                continue
-            if grad.dtype in HALF_DTYPES or not _gradients.is_ordinary(grad):
-                self._hidden[p], p.grad = grad.clone(), None  # a copy, since it may be a view of DDP's bucket
-            else:
-                visible.append(p)
-        if visible:  # an overflow that has been counted once must not be found again
-            counted = self.overflow() if self.marks else self.last_overflow
-            _gradients.rescale(visible, block.scale, 0.0 if counted is None else counted)
-
-    def finish(self, flag: Tensor | None) -> None:
-        """Unscale what the open block, and any delayed ones before it, produced."""
-        block, hidden, self.open_block, self._hidden = self.open_block, self._hidden, None, {}
-        if block is not None:
-            earlier = [master.grad for master in self.owners]
-            earlier += map(hidden.get, self.plain) if hidden else [None] * len(self.plain)
-            _gradients.unscale(self.models + self.plain, self.owners + self.plain, earlier, 1 / block.scale, flag)
-
-    def forget_gradients(self) -> None:
-        self._hidden = {}
-        if not self.depth:
-            self.open_block = None
-
-    def mark(self, block: Block, overflow: Tensor) -> None:
-        before = self.marks.get((block.scaler, block.name))
-        self.marks[block.scaler, block.name] = overflow if before is None else torch.maximum(before, overflow)
-
-    def overflow(self) -> Tensor | None:
-        """Whether the next step is to be skipped, as a 0-dim float32. None if no dynamic scaler has had a say."""
-        flags = list(self.marks.values())
-        if len(flags) > 1:
-            return torch.stack([flag.to(flags[0].device) for flag in flags]).amax()
-        return flags[0] if flags else None
+    lazy_init_called = True  # masters exist from the start
 
     @property
     def already_patched(self) -> bool:
         """Apex's name for: the next step will be skipped."""
-        return bool(self.overflow())
+        return bool(self.marks.pending())
 
     @already_patched.setter
     def already_patched(self, is_marked: bool) -> None:
         if not is_marked:
-            self.marks = {}
+            self.marks.reset()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copied or unpickled optimizer is under amp too."""
-        from apex.amp._optimizer import patch_methods
+        super().__setstate__(state)
+        _wrap_methods(self.optimizer)
 
-        vars(self).update(state)
-        patch_methods(self.optimizer)
+
+def innermost(optimizer: Any) -> Any:
+    """amp works on what LARC wraps, so that LARC sees masters and unscaled gradients."""
+    return innermost(optimizer.optim) if isinstance(optimizer, LARC) else optimizer
+
+
+def check_attachable(optimizer: Any) -> None:
+    """Raise what `attach` would run into, or what would afterwards train wrongly."""
+    if belongs_to_fp16_optimizer(optimizer):
+        raise RuntimeError("an FP16_Optimizer does amp's job itself. Give amp an optimizer that was never wrapped.")
+    advice = "Give amp the model alone, then make the optimizer, and scale the loss with torch.amp.GradScaler."
+    refuse_sharded(optimizer, "amp", advice)
+    for group in optimizer.param_groups:
+        if (masters := group.get(MASTERS)) is not None:  # loaded before `initialize`
+            check_saved(group["params"], masters)
+
+
+def attach(optimizer: Any, use_masters: bool, family: list[Any] | None = None) -> Stash:
+    stash = Stash(optimizer, use_masters, family)
+    stash.adopt()
+    groups = optimizer.param_groups
+    if any(MASTERS in group or _SKIP in group for group in groups):  # loaded before `initialize`
+        _restore(stash, [group.pop(MASTERS, None) or [None] * len(group["params"]) for group in groups])
+    optimizer._amp_stash = stash
+    _wrap_methods(optimizer)
+    return stash
+
+
+def _wrap_methods(optimizer: Any) -> None:
+    for name, handler in _HANDLERS.items():
+        wrap_method(optimizer, name, handler)
+    for name, function in _ADDITIONS.items():
+        setattr(optimizer, name, types.MethodType(function, optimizer))
+
+
+@gate.never_compiled
+def _step(optimizer: Any, plain: Method, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer._opt_called = True  # for schedulers, a skipped step counts
+    stash, (closure, arguments_with) = optimizer._amp_stash, split_closure(args, kwargs)
+    if closure is None or takes_context(optimizer, plain):
+        loss, (args, kwargs) = evaluated(closure), arguments_with(None)
+        stash.before_step()
+        with _casts.casts(False):
+            result = guarded_step(
+                optimizer, plain, StepContext(None, stash.marks.read(), stash.masters), *args, **kwargs
+            )
+        stash.marks.consume(_announce)
+        stash.after_step()
+        return result if closure is None else loss
+
+    def overflowed() -> bool:
+        stash.before_step()
+        if found := bool(stash.marks.read()):
+            stash.marks.consume(_announce)
+        return found
+
+    def step(evaluate: Method) -> Any:
+        args, kwargs = arguments_with(evaluate)
+        with _casts.casts(False):
+            return plain(*args, **kwargs)
+
+    result = None
+    if not overflowed():
+        with_casts = _casts.casts(True)(closure)
+        result = step_with_closure(optimizer, step, stash.masters, with_casts, overflowed, stash.discard, may_skip=True)
+    stash.after_step()
+    return result
+
+
+def _announce(loss_id: Hashable, scale: float | None) -> None:
+    skipping = f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scale}"
+    maybe_print("Gradient overflow, skipping update" if loss_id is None else skipping)
+
+
+def _zero_grad(optimizer: Any, plain: Method, /, *args: Any, **kwargs: Any) -> None:
+    plain(*args, **kwargs)
+    optimizer._amp_stash.forget(to_none=not any(value is False for value in (*args, *kwargs.values())))
+
+
+def _add_param_group(optimizer: Any, plain: Method, /, param_group: dict[str, Any]) -> None:
+    optimizer._amp_stash.check_new(param_group)
+    plain(param_group)
+    optimizer._amp_stash.adopt()
+
+
+def _state_dict(optimizer: Any, plain: Method, /, *args: Any, **kwargs: Any) -> Any:
+    stash = optimizer._amp_stash
+    stash.adopt()
+    saved = plain(*args, **kwargs)
+    for number, (group, own) in enumerate(zip(saved.get("param_groups", ()), optimizer.param_groups)):
+        pairs = zip(own["params"], stash.masters.models_of(own["params"]))
+        masters = [None if model is None else stash.masters.value_of(p) for p, model in pairs]
+        if group is not own and any(master is not None for master in masters):
+            group[MASTERS] = masters
+        if group is not own and number == 0 and stash.already_patched:
+            group[_SKIP] = True
+    return saved
+
+
+def _load_state_dict(optimizer: Any, plain: Method, /, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    stash, groups = optimizer._amp_stash, optimizer.param_groups
+    stash.adopt()
+    masters: list[list[Any]] = [[None] * len(group["params"]) for group in groups]
+    if stash.masters.models and {"state", "param_groups"} <= state_dict.keys():
+        state_dict, masters = split_masters(state_dict, groups)
+    stash.masters.move_to_models()  # the state goes where its parameter is
+    result = plain(state_dict, *args, **kwargs)
+    for group in optimizer.param_groups:
+        group.pop(MASTERS, None)  # it would be saved again, stale
+    _restore(stash, masters)
+    return result
+
+
+def _restore(stash: Stash, masters: list[list[Any]]) -> None:
+    """What a checkpoint holds beyond the optimizer's own state, which has been loaded."""
+    groups = stash.optimizer.param_groups
+    value_of = {p: value for group, values in zip(groups, masters) for p, value in zip(group["params"], values)}
+    stash.masters.load(list(map(value_of.get, stash.masters.masters)))
+    skips = any([group.pop(_SKIP, False) for group in groups])  # noqa: C419 (every group loses the key)
+    if stash.marks.counted() and not skips:  # no skip would keep these gradients from the weights any more
+        stash.discard()
+    stash.marks.reset(skips)
+
+
+def _getstate(optimizer: Any, plain: Method) -> dict[str, Any]:
+    return {**without(plain(), *_HANDLERS, *_ADDITIONS), "_amp_stash": optimizer._amp_stash}
+
+
+def _lazy_init(optimizer: Any) -> None:
+    optimizer._amp_stash.adopt()
+    optimizer._amp_stash.masters.follow_model(closely=True)
+
+
+def _master_params_to_model_params(optimizer: Any) -> None:
+    optimizer._amp_stash.masters.copy_to_model()
+
+
+_HANDLERS: dict[str, Method] = {
+    "step": _step,
+    "zero_grad": _zero_grad,
+    "add_param_group": _add_param_group,
+    "state_dict": _state_dict,
+    "load_state_dict": _load_state_dict,
+    "__getstate__": _getstate,
+}
+_ADDITIONS: dict[str, Method] = {
+    "_amp_lazy_init": _lazy_init,
+    "_lazy_init_maybe_master_weights": _lazy_init,
+    "_master_params_to_model_params": _master_params_to_model_params,
+}

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from apex._convert import convert_tree
+from apex._mixed_precision import reports
 from apex._ops.precision import HALF_DTYPES
-from apex.amp import _casts, _reports
+from apex.amp import _casts
 from apex.amp._amp_state import _amp_state, maybe_print, refuse
 from apex.amp._data_parallel import rebuild_reducers
 from apex.amp._model import Boundary, set_boundary, widen_state_dicts
-from apex.amp._optimizer import attach, check_attachable, innermost
 from apex.amp._properties import Properties, check_dtype, print_banner, resolve
+from apex.amp._stash import attach, check_attachable, innermost
 from apex.amp.handle import AmpHandle, NoOpHandle, start_casts
 from apex.amp.scaler import LOWEST_SCALE, LossScaler
 from apex.parallel.distributed import DistributedDataParallel
@@ -69,8 +70,9 @@ def initialize(
     print_banner(properties)
     for model in model_list:
         _prepare_model(model, properties, cast_model_outputs)
+    family: list[Any] = []
     for optimizer in optimizer_list:
-        stash = attach(optimizer, bool(properties.master_weights))
+        stash = attach(optimizer, bool(properties.master_weights), family)
         _cast_state_like_parameters(optimizer, stash.plain)
     device = _main_device(model_list)
     for scaler in scalers:
@@ -118,7 +120,7 @@ def _scale_and_count(name: str, entry: Any) -> tuple[float, int]:
 
 
 def _replace_settings(properties: Properties, scalers: list[LossScaler], verbosity: int) -> None:
-    _reports.deliver()
+    reports.deliver()
     _casts.turn_off()
     _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.verbosity = properties, scalers, verbosity
     _amp_state.handle = NoOpHandle()

@@ -11,7 +11,7 @@ from apex.amp._amp_state import _amp_state
 from apex.amp._autograd_casts import patch_pytorch
 from apex.amp._blocks import scaled_block
 from apex.amp._functions import wrap_registered
-from apex.amp._optimizer import innermost
+from apex.amp._stash import innermost
 from apex.amp.opt import OptimWrapper, stash_of
 from apex.amp.scaler import LossScaler
 

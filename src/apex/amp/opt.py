@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._optimizer_wrapper import OptimizerWrapper
+from apex._mixed_precision.wrapping import OptimizerWrapper
 from apex.amp._blocks import scaled_block
-from apex.amp._optimizer import attach, check_attachable, innermost
-from apex.amp._stash import Stash
+from apex.amp._stash import Stash, attach, check_attachable, innermost
 from apex.amp.scaler import LossScaler
 
 

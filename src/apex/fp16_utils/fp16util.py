@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_ as clip_grad_norm
 
 from apex._convert import convert_module, convert_tree, is_affine_batchnorm
-from apex._master_weights import flat_views, widened, widened_flat
+from apex._flat import flat_views
+from apex._mixed_precision import gradients
+from apex._mixed_precision.masters import widened, widened_flat
 from apex._nested import map_nested
 from apex._ops import scaling
-from apex.amp import _gradients
 
 __all__ = [
     "BN_convert_float",
@@ -69,7 +70,7 @@ def prep_param_lists(model: nn.Module, flat_master: bool = False) -> tuple[list[
     """The parameters that require a gradient, and float32 copies of them: with `flat_master`, in one vector."""
     trainable = [p for p in model.parameters() if p.requires_grad]
     if not flat_master:
-        return trainable, list(map(widened, trainable))
+        return trainable, [widened(p).requires_grad_() for p in trainable]
     flat = nn.Parameter(widened_flat(trainable))
     flat.grad = torch.zeros_like(flat)
     return trainable, [flat]
@@ -83,7 +84,7 @@ def model_grads_to_master_grads(
         flat = master_params[0]
         flat_views(flat, model_params)  # checks the size
         flat.grad = torch.empty_like(flat) if flat.grad is None else flat.grad
-        _gradients.flatten_into(flat.grad, model_params)
+        gradients.flatten_into(flat.grad, model_params)
         return
     model_params, master_params = list(model_params), list(master_params)
     if len(model_params) != len(master_params):
@@ -94,10 +95,10 @@ def model_grads_to_master_grads(
     sources, targets = [], []
     for p, master in zip(model_params, master_params):
         grad = p.grad
-        if grad is None or not _gradients.is_ordinary(grad):
+        if grad is None or not gradients.is_ordinary(grad):
             master.grad = None if grad is None else grad.detach().to(master.dtype, copy=True)
             continue
-        if master.grad is None or not _gradients.is_ordinary(master.grad):
+        if master.grad is None or not gradients.is_ordinary(master.grad):
             master.grad = torch.empty_like(master)
         sources.append(grad)
         targets.append(master.grad)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.amp import _gradients
+from apex._mixed_precision import gradients
 from apex.fp16_utils.fp16util import to_python_float
 
 __all__ = ["DynamicLossScaler", "LossScaler", "to_python_float"]
@@ -54,11 +54,11 @@ class DynamicLossScaler(_Scaler):
 
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
         """Whether any of their gradients holds inf or NaN."""
-        return _gradients.has_nonfinite([p.grad for p in params if p.grad is not None])
+        return gradients.has_nonfinite([p.grad for p in params if p.grad is not None])
 
     @staticmethod
     def _has_inf_or_nan(x: Tensor) -> bool:
-        return _gradients.has_nonfinite([x])
+        return gradients.has_nonfinite([x])
 
     def update_scale(self, overflow: bool) -> None:
         if overflow:

@@ -1,55 +1,66 @@
-"""What all fused optimizers share: the course of a step, overflow skips, master weights and checkpoints."""
+"""What all fused optimizers share: the course of a step, and of saving and loading."""
 
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._master_weights import CHECKPOINT_KEY, MasterWeights
+from apex._mixed_precision import grad_scaler as edge
+from apex._mixed_precision.checkpoints import MASTER, MASTERS, split_masters
+from apex._mixed_precision.context import PLAIN, StepContext
+from apex._mixed_precision.masters import Masters
+from apex._mixed_precision.step import evaluated
 from apex._ops import gate, scaling
-from apex._ops.multi_tensor import Scalar
+from apex._ops.multi_tensor import Plan
 from apex._ops.multi_tensor.upload import is_capturing
-from apex._ops.torch_private import grad_scaler_state, is_step_observed
+from apex._ops.precision import HALF_DTYPES
+from apex._ops.torch_private import is_step_observed
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._checkpoint import read_groups, read_state
-from apex.optimizers._options import Group, check_options, per_group, rate_on_device
+from apex.optimizers._clipping import Clipping
+from apex.optimizers._graphs import HeldByGraph, Refilling, on_device
+from apex.optimizers._interface_2019 import per_group
+from apex.optimizers._lost_updates import LostUpdates, Source
+from apex.optimizers._options import Group, check_options
+from apex.optimizers._step import Step, UpdateRule
+from apex.optimizers._storage import PLAIN_STORAGE, Storage
+from apex.optimizers._storage.dithered import add_noise
 
 Closure = Callable[[], Any] | None
 Params = Iterable[Any]
 
 
-class Step(NamedTuple):
-    """One step's checked work. Gradients are to be multiplied by `scale`; a non-zero `skip` cancels everything."""
+class Caches:
+    """What an optimizer remembers besides its groups and its state. No result depends on it."""
 
-    batches: list[Batch]
-    scale: Scalar | None
-    skip: Tensor | None
-
-    @property
-    def factor(self) -> Scalar:
-        return 1.0 if self.scale is None else self.scale
+    def __init__(self, optimizer: "FusedOptimizer") -> None:
+        self.masters = Masters()  # watches those in the state
+        self.lost_updates = LostUpdates(type(optimizer).__name__, optimizer._keeps_small_updates)
+        self.tables: dict[Any, Any] = {}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its state and writes `_update`. Every group is checked before any tensor is written."""
+    """A subclass names its state and writes `_update`. It may have a `_storage` and a `clip_limit`."""
 
-    _state_names: tuple[str, ...] = ()
     capturable = False  # whether each group's lr and step live on the device
     set_grad_none = True
-    _masters: MasterWeights | None = None  # of our own, behind the parameters
-    _model_copies: MasterWeights | None = None  # set by amp for one step: the parameters are masters of these
+    # The option `clip_grad_norm`. Trainers take an attribute of that name for a sharded optimizer's method.
+    clip_limit: float | None = None
+    grad_norm: Tensor | None = None  # of the last step's unscaled gradients, before they were clipped
+    _state_names: tuple[str, ...] = ()
+    _may_maximize = False
+    _keeps_small_updates = "Give it master weights, with amp's O2 or apex.fp16_utils.FP16_Optimizer."
 
     def __init__(self, params: Params, defaults: Group) -> None:
-        check_options(defaults)
-        self._device_rates: dict[int, Tensor] = {}
+        check_options(defaults, self._may_maximize)
         super().__init__(params, defaults)
 
-    def step(self, closure: Closure = None) -> Any:
+    def step(self, closure: Closure = None, *, context: StepContext = PLAIN) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
-        return self._step(closure)
+        return self._step(closure, context)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drop the gradients, or zero them in place. `set_to_none` overrides the optimizer's `set_grad_none`."""
@@ -64,11 +75,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            check_options(param_group)
+            check_options(param_group, self._may_maximize)
         super().add_param_group(param_group)
+        try:
+            self._storage.weights.check({p.dtype for p in param_group["params"] if p.requires_grad})
+        except ValueError:
+            self.param_groups.pop()
+            raise
         if self.capturable and isinstance(lr := param_group["lr"], Tensor) and lr is self.defaults["lr"]:
             param_group["lr"] = lr.detach().float().reshape(()).clone()  # each group has its own
-        self._prepare_group(len(self.param_groups) - 1)
+        self._place_scalars()
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(lambda _, saved: self._finish_saving(saved), prepend=True):
@@ -77,29 +93,30 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict of ours, of NVIDIA Apex's or of the matching class in torch.optim."""
         states: dict[Tensor, dict[str, Any]] = {}
-
+        before = self.param_groups, self.state
         # The base class would round the state to each parameter's dtype, so it is shown the groups alone.
-        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = read_groups(saved["param_groups"], self.param_groups, self.defaults)
-            others = dict(saved["state"])
-            for group, own in zip(groups, self.param_groups):
-                found = {p: (key, others.pop(key)) for key, p in zip(group["params"], own["params"]) if key in others}
-                names = [name for name in self._names_in(group) if name]
-                found_states = {p: read_state(s, p, key, names, self._loaded_dtype) for p, (key, s) in found.items()}
-                self._read_group(group, found_states)
-                states.update(found_states)
-            return {"state": others, "param_groups": groups}
-
-        def install(_: Any) -> None:
-            self.state.update(states)
-            self._finish_loading()
-
-        with self.register_load_state_dict_pre_hook(read), self.register_load_state_dict_post_hook(install, True):
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: self._read(saved, states)),
+            self.register_load_state_dict_post_hook(lambda _: self._install(states, *before), prepend=True),
+        ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """The options too, which the base class would drop; but no hooks, nor methods that others patched in."""
-        return {k: v for k, v in vars(self).items() if not k.startswith("_optimizer_") and not inspect.isroutine(v)}
+        dropped = ("_optimizer_", "_caches", "_graph")
+        state = {k: v for k, v in vars(self).items() if not k.startswith(dropped) and not inspect.isroutine(v)}
+        return {**state, "_masters": self._own_masters()} if self._storage.weights.key == MASTER else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In pickles of format 1, the masters are not in the state yet."""
+        super().__setstate__(
+            {k: v for k, v in state.items() if k not in ("_masters", "_device_rates", "_noise_starts")}
+        )
+        if (masters := state.get("_masters")) is not None:
+            self._caches.masters, params = masters, {p for group in self.param_groups for p in group["params"]}
+            for p, master in zip(masters.models, masters.masters):
+                if p in params:
+                    self.state[p][MASTER] = master
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,37 +135,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A flag for subclasses that call `amp_C` themselves."""
         return torch.zeros(1, dtype=torch.int32, device=self._device_of(self.param_groups[0]))
 
-    @property
-    def _skips_on_device(self) -> bool:
-        """Whether `step` obeys `found_inf` and `_model_copies`. Nothing is known of a subclass's own `step`."""
-        return type(self).step.__module__.startswith("apex.")
+    @functools.cached_property
+    def _caches(self) -> Caches:
+        return Caches(self)
+
+    @functools.cached_property
+    def _graph(self) -> HeldByGraph:
+        return HeldByGraph()
 
     # What a subclass may override.
+
+    @property
+    def _storage(self) -> Storage:
+        return PLAIN_STORAGE
 
     def _update(self, step: Step) -> None:
         raise NotImplementedError
 
+    def _labels(self, rows: Rows) -> Sequence[Hashable] | None:
+        return None
+
     def _names_in(self, group: Group) -> Sequence[str | None]:
         """The state that the rule takes, with None for what this group does without."""
         return self._state_names
-
-    def _state_dtype(self, parameter: Tensor, name: str) -> torch.dtype:
-        return parameter.dtype
-
-    def _loaded_dtype(self, parameter: Tensor, name: str, saved: torch.dtype) -> torch.dtype:
-        """No value is rounded below float32."""
-        dtype = self._state_dtype(parameter, name)
-        return dtype if saved == dtype else torch.promote_types(dtype, torch.float32)
-
-    def _check_batch(self, batch: Batch) -> None:
-        """Raise if the rule cannot take it."""
-
-    def _needs_master(self, parameter: Tensor) -> bool:
-        return False
-
-    def _labels(self, rows: Rows) -> Sequence[Hashable] | None:
-        """Parameters with different labels go into different batches."""
-        return None
 
     def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
         """Check and adapt a group that is about to be loaded. torch.optim counts steps in the state, not here."""
@@ -161,144 +170,180 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step(
         self,
         closure: Closure,
+        context: StepContext,
         grad_scaler: Any = None,
         grads: Any = None,
         output_params: Any = None,
-        update: Callable[[Step], None] | None = None,
-        label: Callable[[Rows], Sequence[Hashable] | None] | None = None,
+        rule: UpdateRule | None = None,
     ) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        groups = self.param_groups
+        """All is checked and allocated before the plan runs, so a step that raises has changed nothing."""
+        loss, groups, rule = evaluated(closure), self.param_groups, rule or self
         given = (per_group("grads", grads, groups), per_group("output_params", output_params, groups))
-        all_rows = list(map(Rows, groups, *given))
-        scale, skip = self._loss_scaling(grad_scaler, all_rows)
+        all_rows = list(map(Rows, range(len(groups)), groups, *given))
+        context, clipping = self._completed(context, grad_scaler, all_rows)
+        skip = context.overflow
         if skip is not None and gate.is_free_to_read(skip):
             if skip.item():
                 return loss
             skip = None
-        if self._masters is not None:
-            self._add_masters()
-            self._masters.before_step()
-        batches = [batch for rows in all_rows for batch in self._batches_of(rows, label or self._labels)]
-        for index, rows in enumerate(all_rows):
-            rows.store_state(self.state)
-            rows.group.pop(CHECKPOINT_KEY, None)  # loaded masters that no amp.initialize has come to claim
-            if self.capturable:
-                self._place_on_device(index)
-        (update or self._update)(Step(batches, scale, skip))
-        if self._masters is not None:
-            self._masters.note_copied()
+        storage = self._storage
+        has_own_masters = storage.weights.key == MASTER
+        if has_own_masters:
+            self._own_masters().settle()
+        batches, writes_model = self._batches_of(all_rows, storage, context.masters, rule)
+        self._place_scalars()
+        step = Step(batches, Plan(), context.inverse_scale, skip, clipping)
+        is_captured = bool(groups) and is_capturing(self._device_of(groups[0]))
+        if is_captured and any(rows.unstored for rows in all_rows):
+            raise RuntimeError(
+                "each replay of this CUDA graph would reset the state. Take a step before capturing one."
+            )
+        step.plan.then(self._store_state, all_rows)
+        rule._update(step)
+        watch = self._caches.lost_updates
+        sample = watch.sample(_rounded_plainly(batches, storage), skip) if not is_captured and watch.is_due() else None
+        step.plan.run()
+        watch.note_step(sample)
+        if is_captured:
+            self._graph.note_capture(groups)
+        if has_own_masters:
+            (self._own_masters() if any(rows.unstored for rows in all_rows) else self._caches.masters).note_copied()
+        if context.masters is not None:
+            (context.masters.note_copied if writes_model else context.masters.copy_to_model)()
         return loss
 
-    def _loss_scaling(
-        self, grad_scaler: Any, all_rows: list[Rows], find_overflow: Callable[[], Tensor] | None = None
-    ) -> tuple[Scalar | None, Tensor | None]:
-        """What a GradScaler or amp has handed over: the inverse of the loss scale, and the overflow flag."""
-        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if grad_scaler is not None and grad_scaler.is_enabled():
-            scale, skip = grad_scaler_state(grad_scaler, self, find_overflow or (lambda: self._overflow_in(all_rows)))
-        return None if scale is None else 1 / scale, None if skip is None else skip.reshape(())
+    def _completed(
+        self, context: StepContext, grad_scaler: Any, all_rows: list[Rows]
+    ) -> tuple[StepContext, Clipping | None]:
+        """With what a GradScaler has handed over, and with clipping."""
+        if self.clip_limit is None:
+            return edge.completed(context, self, grad_scaler, lambda: self._overflow_in(all_rows)), None
+        clipping = Clipping([grad for rows in all_rows for grad in rows.grads], self._device_of(self.param_groups[0]))
+        context = clipping.applied(
+            edge.completed(context, self, grad_scaler, lambda: clipping.overflow), self.clip_limit
+        )
+        held = self.grad_norm if self._graph.is_captured else None
+        self.grad_norm = clipping.norm if held is None else held.copy_(clipping.norm)
+        return context, clipping
 
     def _overflow_in(self, all_rows: list[Rows]) -> Tensor:
         flag = torch.zeros(1, dtype=torch.int32, device=self._device_of(self.param_groups[0]))
         scaling.flag_nonfinite([grad for rows in all_rows for grad in rows.grads], flag)
         return flag[0].float()
 
-    def _batches_of(self, rows: Rows, label: Callable[[Rows], Sequence[Hashable] | None]) -> list[Batch]:
-        check_options(rows.group)
-        rows.find_state(self.state, self._names_in(rows.group), self._new_state)
-        self._find_weights(rows)
-        batches = rows.batches(label(rows))
-        for batch in batches:
-            self._check_batch(batch)
-        return batches
+    def _batches_of(
+        self, all_rows: list[Rows], storage: Storage, masters: Masters | None, rule: UpdateRule
+    ) -> tuple[list[Batch], bool]:
+        """Also whether the rule rounds `masters` into the model as it goes. It can write only one copy."""
+        for rows in all_rows:
+            check_options(rows.group, self._may_maximize)
+            rows.find_state(self.state, self._names_in(rows.group), storage.new)
+            storage.arrange(rows)
+        writes_model = all(rows.copies is None for rows in all_rows)
+        if masters is not None and masters.models and writes_model:
+            for rows in all_rows:
+                rows.copies = masters.models_of(rows.params)
+        batches = [batch for rows in all_rows for batch in rows.batches(rule._labels(rows))]
+        for batch in batches if storage.weights.dtypes else ():
+            storage.weights.check(batch.lists.dtypes(1))
+        return batches, writes_model
 
-    def _find_weights(self, rows: Rows) -> None:
-        if self._model_copies is not None:
-            rows.copy_to_models(self._model_copies)
-        elif self._masters is not None and self._masters.models:
-            if rows.copies is not None:
-                raise ValueError("output_params cannot be used with master weights, whose copies are the parameters.")
-            rows.run_on_masters(self._masters)
+    def _store_state(self, all_rows: list[Rows]) -> None:
+        for rows in all_rows:
+            rows.group.pop(MASTERS, None)  # loaded masters that no amp.initialize has come to claim
+            for p, made in rows.unstored.items():
+                self.state.setdefault(p, {}).update(made)
 
-    def _new_state(self, parameter: Tensor, name: str) -> Tensor:
-        return torch.zeros_like(parameter, dtype=self._state_dtype(parameter, name))
-
-    def _count_step(self, skip: Tensor | None) -> None:
+    def _count_step(self, step: Step) -> list[Any]:
+        """For a rule that counts steps: each group's count. Stochastic rounding takes its noise from it."""
+        dithered, counts = self._storage.dithered_columns(self._state_names), []
         for group in self.param_groups:
-            group["step"] = self._advanced(group.get("step", 0), skip, group)
-
-    def _advanced(self, count: Any, skip: Tensor | None, group: Group, is_shared: bool = False) -> Any:
-        """`count` + 1, unless `skip`. Where only the device knows that, the count moves to the device.
-
-        A tensor that others may hold too is changed in place only for a CUDA graph, which needs that.
-        """
-        if isinstance(count, Tensor):
-            increment = 1 if skip is None else (skip == 0).to(count.device)
-            in_place = (self.capturable and not is_shared) or is_capturing(count.device)
-            return count.add_(increment) if in_place else count + increment
-        if group["bias_correction"] and is_capturing(self._device_of(group)):
-            raise RuntimeError(
-                f"{type(self).__name__} counts its steps on the host, where a CUDA graph cannot. "
-                "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb, or first take one step under amp."
-            )
-        return count + 1 if skip is None else (skip == 0).int() + count
+            counts.append(step.advanced(group.get("step", 0), group["bias_correction"] or bool(dithered)))
+            step.plan.then(group.__setitem__, "step", counts[-1])
+        if dithered:
+            add_noise(step.batches, dithered, counts, self._caches.tables)
+        return counts
 
     # Groups, masters and checkpoints.
 
     def _device_of(self, group: Group) -> torch.device:
         """That of the group's parameters or, if it has none, of any."""
-        lists = (other["params"] for other in (group, *self.param_groups))
-        return (group["params"] or next((params for params in lists if params), [torch.empty(0)]))[0].device
+        lists = (other["params"] for other in self.param_groups)
+        return (group["params"] or next(filter(None, lists), None) or [torch.empty(0)])[0].device
 
-    def _prepare_group(self, index: int) -> None:
-        if self.capturable:
-            self._place_on_device(index)
+    def _place_scalars(self) -> None:
+        self._graph.restore(self.param_groups)
+        for group in self.param_groups if self.capturable else ():
+            on_device(group, "lr", device := self._device_of(group))
+            on_device(group, "step", device)
 
-    def _place_on_device(self, index: int) -> None:
-        """Make a group's lr and step tensors."""
-        group = self.param_groups[index]
-        device, step = self._device_of(group), group.get("step", 0)
-        rate_on_device(group, device, self._device_rates, index)
-        if not isinstance(step, Tensor) or step.device != device:
-            group["step"] = torch.full((1,), int(step), dtype=torch.int32, device=device)
-
-    def _add_masters(self, groups: list[Group] | None = None) -> None:
-        assert self._masters is not None
-        for group in groups or self.param_groups:
-            for p in group["params"]:
-                if self._needs_master(p) and p not in self._masters.master_of:
-                    self._masters.add(p).requires_grad_(False)
-
-    def _masters_of(self, group: Group) -> list[Tensor | None]:
-        found = {} if self._masters is None else self._masters.master_of
-        return [found.get(p) for p in group["params"]]
+    def _own_masters(self) -> Masters:
+        """Those that are in the state now."""
+        models, masters = [], []
+        for p, entry in self.state.items():
+            if isinstance(entry, dict) and MASTER in entry:
+                models.append(p)
+                masters.append(entry[MASTER])
+        self._caches.masters.track(models, masters)
+        return self._caches.masters
 
     def _finish_saving(self, saved: dict[str, Any]) -> None:
-        if self._masters is not None:
-            self._masters.follow_model()
-        for group, own in zip(saved["param_groups"], self.param_groups):
-            if "step" in group and not self.capturable:
-                group["step"] = int(group["step"])
-            if any(master is not None for master in self._masters_of(own)):
-                group[CHECKPOINT_KEY] = self._masters_of(own)
-        for key, state in saved["state"].items():
-            if isinstance(state, dict) and isinstance(state.get("step"), Tensor):
-                saved["state"][key] = {**state, "step": int(state["step"])}
+        weights, masters = self._storage.weights, self._own_masters()
+        for group in saved["param_groups"]:
+            for name, value in group.items():
+                if name in ("lr", "step") and isinstance(value, Tensor):
+                    group[name] = int(value) if name == "step" and not self.capturable else value.clone()
+        for key, entry in saved["state"].items():
+            if isinstance(entry, dict):
+                changed: Any = {"step": int(entry["step"])} if isinstance(entry.get("step"), Tensor) else {}
+                if MASTER in entry:
+                    changed[MASTER] = masters.value_of(entry[MASTER])
+                elif weights.key in entry:
+                    changed[weights.key] = weights.saved(entry[weights.key])
+                saved["state"][key] = {**entry, **changed} if changed else entry
 
-    def _finish_loading(self) -> None:
-        for index in range(len(self.param_groups)):
-            self._prepare_group(index)
-        if self._masters is None:
-            return  # any saved masters stay in their group, for a later amp.initialize
-        self._add_masters()
-        masters: list[Tensor | None] = []
-        saved: list[Tensor | None] = []
-        for group in self.param_groups:
-            masters += self._masters_of(group)
-            has_own = any(master is not None for master in self._masters_of(group))
-            saved += (group.pop(CHECKPOINT_KEY, None) if has_own else None) or [None] * len(group["params"])
-        self._masters.load(masters, saved)
+    @torch.no_grad()
+    def _read(self, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
+        """Put each parameter's checked state into `states`, and return the rest."""
+        saved, masters = split_masters(saved, self.param_groups)
+        groups = read_groups(saved["param_groups"], self.param_groups, self.defaults, self._may_maximize)
+        storage, others = self._storage, saved["state"]
+        for group, own, its_masters in zip(groups, self.param_groups, masters):
+            names, found = list(filter(None, self._names_in(group))), {}
+            for key, p, master in zip(group["params"], own["params"], its_masters):
+                if entry := read_state(others.pop(key, {}), master, p, key, names, storage):
+                    found[p] = entry
+            if any(
+                master is not None and p.dtype not in storage.weights.dtypes
+                for p, master in zip(own["params"], its_masters)
+            ):
+                group[MASTERS] = its_masters  # for an amp.initialize that is yet to come
+            self._read_group(group, found)
+            states.update(found)
+        return {"state": others, "param_groups": groups}
+
+    @torch.no_grad()
+    def _install(self, states: dict[Tensor, dict[str, Any]], old_groups: list[Group], old_states: Any) -> None:
+        is_captured, storage, refill = self._graph.is_captured, self._storage, Refilling()
+
+        def initial(p: Tensor, name: str) -> Any:
+            return 0 if name == "step" else storage.new(p, name)
+
+        self._place_scalars()
+        for old, group in zip(old_groups, self.param_groups) if self.capturable or is_captured else ():
+            refill({name: old[name] for name in ("lr", "step", "exp_avg_sq") if name in old}, group)
+            for p in group["params"]:
+                if p in old_states and (p in states or is_captured):
+                    refill(
+                        old_states[p], states.setdefault(p, {}), functools.partial(initial, p) if is_captured else None
+                    )
+        self.state.update(states)
+        self._caches.tables.clear()
+        self._caches.lost_updates.note_step(None)
+        self._own_masters().note_loaded()
+
+
+def _rounded_plainly(batches: list[Batch], storage: Storage) -> list[Source]:
+    dtypes = set(HALF_DTYPES).difference(storage.weights.dtypes)
+    columns = [(*batch.lists.columns[:2], batch.group["lr"]) for batch in batches if batch.lists.dtypes(1) & dtypes]
+    return [(p, grad, lr) for grads, weights, lr in columns for grad, p in zip(grads, weights) if p.dtype in dtypes]

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._master_weights import MasterWeights
+from apex._mixed_precision.masters import are_same
 from apex._ops.multi_tensor import TensorLists
 from apex._ops.multi_tensor.shards import gradients_of
 from apex.optimizers._options import Group
 
-REMAINDER = "param_remainder"  # the state that holds the low half of a bfloat16 parameter's float32 master
+New = Callable[[Tensor, str], Tensor]
 
 
 class Batch(NamedTuple):
     """Parameters that one call of a rule can update. `lists` holds gradients, weights, the state, and copies."""
 
+    number: int  # of the group
     group: Group
     params: list[Tensor]
     label: Any
@@ -29,7 +30,7 @@ class Batch(NamedTuple):
 class Rows:
     """The parameters of a group that have a gradient, with all that belongs to each. Making them changes nothing."""
 
-    def __init__(self, group: Group, grads: Sequence[Any] | None, copies: Sequence[Any] | None) -> None:
+    def __init__(self, number: int, group: Group, grads: Sequence[Any] | None, copies: Sequence[Any] | None) -> None:
         params = group["params"]
         if grads is None:
             grads = gradients_of(params)
@@ -39,70 +40,63 @@ class Rows:
             active = [grad is not None for grad in grads]
             params, grads = list(itertools.compress(params, active)), list(itertools.compress(grads, active))
             copies = copies and list(itertools.compress(copies, active))
-        self.group, self.params, self.grads, self.weights = group, params, grads, params
+        self.number, self.group, self.params, self.grads, self.weights = number, group, params, grads, params
         self.copies: Any = copies
+        self.has_remainders = False  # in the place of copies
         self.states: list[Any] = []
         self.moments: list[Any] = []
-        self.is_new: list[bool] | None = None
-        self._has_remainders = False
+        self.is_new: list[bool] | None = None  # whether each has only now got its moments
+        self.unstored: dict[Tensor, dict[str, Tensor]] = {}  # the state that has been made for this step
 
-    def find_state(self, state: Any, names: Sequence[str | None], new: Callable[[Tensor, str], Tensor]) -> None:
-        """Look up each parameter's state. What is missing is made by `new`, and stored only by `store_state`."""
+    def find_state(self, state: Any, names: Sequence[str | None], new: New) -> None:
         # A tensor hashes in Python, which is slow. The state is usually in the order of the parameters anyway.
-        is_in_order = len(state) == len(self.params) and all(map(operator.is_, state, self.params))
-        self.states = list(state.values() if is_in_order else map(state.get, self.params))
+        self.states = list(state.values() if are_same(state, self.params) else map(state.get, self.params))
         try:
             self.moments = [name and list(map(operator.itemgetter(name), self.states)) for name in names]
         except (KeyError, TypeError):
-            found = [entry or {} for entry in self.states]
-            missing = [[name for name in names if name and name not in entry] for entry in found]
-            self.is_new = list(map(bool, missing))
-            self.states = [
-                {**entry, **{name: new(p, name) for name in absent}} if absent else entry
-                for p, entry, absent in zip(self.params, found, missing)
-            ]
+            self.is_new = [self._add(index, list(filter(None, names)), new) for index in range(len(self.params))]
             self.moments = [name and [entry[name] for entry in self.states] for name in names]
 
-    def store_state(self, state: Any) -> None:
-        for p, entry in itertools.compress(zip(self.params, self.states), self.is_new or ()):
-            state.setdefault(p, {}).update(entry)
-
-    def run_on_masters(self, masters: MasterWeights) -> None:
-        """The rule updates each parameter's master, if it has one, and the parameter is its copy."""
-        found = list(map(masters.master_of.get, self.params))
-        self.weights = [p if master is None else master for p, master in zip(self.params, found)]
-        self.copies = [None if master is None else p for p, master in zip(self.params, found)]
-
-    def copy_to_models(self, masters: MasterWeights) -> None:
-        """The parameters are themselves masters, whose copies are in the model."""
-        self.copies = list(map(masters.model_of.get, self.params))
-
-    def find_remainders(self) -> None:
-        """They take the place of copies. Those that are missing are made, and stored only by `store_state`."""
-        self.copies, self._has_remainders = [], True
-        for index, (p, state) in enumerate(zip(self.params, self.states)):
-            if p.dtype is torch.bfloat16 and REMAINDER not in state:
-                state = self.states[index] = {**state, REMAINDER: torch.zeros_like(p, dtype=torch.int16)}
-                self.is_new = self.is_new or [False] * len(self.params)
-                self.is_new[index] = True
-            self.copies.append(state[REMAINDER] if p.dtype is torch.bfloat16 else None)
+    def find_extras(self, name: str, dtypes: Sequence[torch.dtype], new: New) -> list[Any]:
+        """The state `name` of each parameter of these dtypes, and None for the others."""
+        wanted = [p.dtype in dtypes for p in self.params]
+        try:
+            return [entry[name] if is_wanted else None for entry, is_wanted in zip(self.states, wanted)]
+        except (KeyError, TypeError):
+            for index in itertools.compress(itertools.count(), wanted):
+                self._add(index, [name], new)
+            return self.find_extras(name, dtypes, new)
 
     def batches(self, labels: Sequence[Hashable] | None) -> list[Batch]:
         """Split by label, and by whether there is a copy to write."""
-        columns = [self.params, self.grads, self.weights, *self.moments, self.copies]
-        if not self.params:
-            return []
-        if labels is None and (self.copies is None or NoneType not in set(map(type, self.copies))):
-            return [self._batch(None, columns)]
-        chosen: dict[Any, list[int]] = {}
-        for i in range(len(self.params)):
-            has_copy = self.copies is not None and self.copies[i] is not None
-            chosen.setdefault((labels and labels[i], has_copy), []).append(i)
+        columns = [self.params, self.grads, self.weights, *self.moments]
+        has_copy = [False] * len(self.params) if self.copies is None else [copy is not None for copy in self.copies]
+        kinds: list[Any] = has_copy if labels is None else list(zip(labels, has_copy))
+        chosen: dict[Any, list[int]] = {kind: [] for kind in dict.fromkeys(kinds)}
+        if len(chosen) == 1:
+            return [self._batch(labels and labels[0], [*columns, self.copies if has_copy[0] else None])]
+        for index, kind in enumerate(kinds):
+            chosen[kind].append(index)
         return [
-            self._batch(label, [c and [c[i] for i in rows] for c in (*columns[:-1], self.copies if has_copy else None)])
-            for (label, has_copy), rows in chosen.items()
+            self._batch(
+                labels and labels[rows[0]],
+                [
+                    column and [column[i] for i in rows]
+                    for column in (*columns, self.copies if has_copy[rows[0]] else None)
+                ],
+            )
+            for rows in chosen.values()
         ]
+
+    def _add(self, index: int, names: Sequence[str], new: New) -> bool:
+        """Make those of `names` that a parameter's state lacks. Returns whether there were any."""
+        p, entry = self.params[index], self.states[index] or {}
+        if made := {name: new(p, name) for name in names if name not in entry}:
+            self.unstored.setdefault(p, {}).update(made)
+            self.states[index] = {**entry, **made}
+        return bool(made)
 
     def _batch(self, label: Any, columns: list[Any]) -> Batch:
         params, *tensors = columns
-        return Batch(self.group, params, label, TensorLists(tensors, (1, len(tensors) - 1), self._has_remainders))
+        lists = TensorLists(tensors, (1, len(tensors) - 1), self.has_remainders)
+        return Batch(self.number, self.group, params, label, lists)

@@ -1,25 +1,23 @@
 """Reads an optimizer's state dict: ours, NVIDIA Apex's or torch.optim's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from apex._master_weights import CHECKPOINT_KEY, check_saved
+from apex._mixed_precision.checkpoints import check_sizes
 from apex.optimizers._options import Group, check_options
+from apex.optimizers._storage import Storage
 
 
-def read_groups(saved: Sequence[Group], groups: Sequence[Group], defaults: Group) -> list[Group]:
+def read_groups(
+    saved: Sequence[Group], groups: Sequence[Group], defaults: Group, may_maximize: bool = False
+) -> list[Group]:
     """Copies of the saved groups, checked, with our defaults for missing options."""
-    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved))
-    if sizes != saved_sizes:
-        raise ValueError(f"the checkpoint's parameter groups have sizes {saved_sizes}, but this optimizer's {sizes}.")
+    check_sizes(saved, groups)
     completed = [{**defaults, **group} for group in saved]
-    for group, own in zip(completed, groups):
-        check_options(group)
-        if CHECKPOINT_KEY in group:
-            check_saved(own["params"], group[CHECKPOINT_KEY])
+    for group in completed:
+        check_options(group, may_maximize)
         if "step" in group:
             group["step"] = int(group["step"])
         if isinstance(group["lr"], Tensor):
@@ -28,10 +26,11 @@ def read_groups(saved: Sequence[Group], groups: Sequence[Group], defaults: Group
 
 
 def read_state(
-    saved: dict[str, Any], parameter: Tensor, key: Any, names: Sequence[str], dtype_for: Callable[..., torch.dtype]
+    saved: dict[str, Any], master: Tensor | None, parameter: Tensor, key: Any, names: Sequence[str], storage: Storage
 ) -> dict[str, Any]:
-    """A copy of one parameter's state, on its device and in its layout."""
-    state = {name: value for name, value in saved.items() if value is not None}
+    """A copy of one parameter's state, on its device, in its layout and in our formats."""
+    extras = {its.key for its in storage.readable}
+    state = {name: value for name, value in saved.items() if value is not None and name not in extras}
     if any(name != "step" for name in state) and not all(name in state for name in names):
         raise ValueError(
             f"the checkpoint's state for parameter {key} has {sorted(state)}, but this optimizer needs {list(names)}. "
@@ -46,8 +45,8 @@ def read_state(
                     f"{name} of parameter {key} has shape {tuple(value.shape)} in the checkpoint, but the parameter "
                     f"has {tuple(parameter.shape)}. The checkpoint is of another model."
                 )
-            dtype = dtype_for(parameter, name, value.dtype)
-            state[name] = torch.empty_like(parameter, dtype=dtype).copy_(value.detach())
+            state[name] = storage.loaded_moment(parameter, name, value)
         elif isinstance(value, Tensor):
             state[name] = value.to(parameter.device, copy=True)
-    return state
+    found = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+    return state | storage.loaded_extra(parameter, found, master)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from apex._master_weights import CHECKPOINT_KEY
+from apex._mixed_precision.checkpoints import MASTERS
 
-_OURS_ALONE = ("bias_correction", "step", "max_grad_norm", "rounding_seed", CHECKPOINT_KEY)
+_OURS_ALONE = ("bias_correction", "step", "max_grad_norm", "rounding_seed", MASTERS)
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -24,7 +24,7 @@ def to_adamw_state_dict(state_dict: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in group.items() if name not in _OURS_ALONE}
         groups.append({**adamw_defaults, **kept, "lr": float(group["lr"]), "params": list(group["params"])})
         for key in group["params"]:
-            if state := state_dict["state"].get(key):
+            if "exp_avg" in (state := state_dict["state"].get(key, {})):
                 wide = torch.promote_types(state["exp_avg"].dtype, torch.float32)
                 step = torch.tensor(float(state.get("step", group.get("step", 0))), dtype=torch.float32, device="cpu")
                 states[key] = {"step": step, **{name: state[name].to(wide, copy=True) for name in _MOMENTS}}

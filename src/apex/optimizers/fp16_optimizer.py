@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._master_weights import flat_views, widened_flat
+from apex._flat import flat_views
+from apex._mixed_precision import gradients
+from apex._mixed_precision.masters import Masters
 from apex._ops.multi_tensor import Scalar
-from apex.amp import _gradients
-from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._flat_groups import FlatGroups
 from apex.optimizers._fused_wrapper import FusedWrapper
-from apex.optimizers._wrapper_checkpoint import joined_state
 
 
 class FP16_Optimizer(FusedWrapper):
@@ -25,13 +25,8 @@ class FP16_Optimizer(FusedWrapper):
     def fp32_groups_flat(self) -> list[Tensor]:
         return [group["params"][0] for group in self.param_groups]
 
-    def _make_masters(self, params: list[Tensor]) -> list[Tensor]:
-        flat = widened_flat(params).requires_grad_()
-        for p, view in zip(params, flat_views(flat, params)):
-            self._masters.add(p, view)
-        if state := joined_state([self.state.pop(p, {}) for p in params], params):
-            self.state[flat] = state
-        return [flat]
+    def _make_groups(self, fp16_groups: list[list[Tensor]], masters: Masters) -> FlatGroups:
+        return FlatGroups(self._inner, fp16_groups)
 
     def _gradients_of(self, params: list[Tensor]) -> list[Any]:
         grads = [p.grad for p in params if p.grad is not None]
@@ -39,16 +34,16 @@ class FP16_Optimizer(FusedWrapper):
             return [None]
         dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in grads})
         flat = grads[0].new_empty(sum(p.numel() for p in params), dtype=dtype)
-        _gradients.flatten_into(flat, params)
+        gradients.flatten_into(flat, params)
         return [flat]
 
     def _step_inner(self, grads: list[list[Any]], overflow: Tensor, scale: Scalar, norms: list[Tensor]) -> None:
-        outputs = None
-        if self._takes_keywords and not isinstance(self._inner, FusedOptimizer):  # it may insist on writing some
-            outputs = [[None if flat is None else torch.empty_like(flat)] for (flat,) in grads]
+        def outputs() -> list[list[Any]]:
+            return [[None if flat is None else torch.empty_like(flat)] for (flat,) in grads]
+
         with self._holding_idle_parameters():
-            self._update_masters(grads, outputs, overflow, scale, norms)
-        self._masters.copy_to_model()
+            self._update_masters(grads, outputs, overflow, scale, norms, None)
+        self._groups.masters.copy_to_model()
 
     @contextlib.contextmanager
     def _holding_idle_parameters(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Adagrad."""
 
 from apex._ops.updates.adagrad import adagrad
-from apex.optimizers._base import FusedOptimizer, Params, Step
+from apex.optimizers._base import FusedOptimizer, Params
+from apex.optimizers._step import Step
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -36,4 +37,4 @@ class FusedAdagrad(FusedOptimizer):
     def _update(self, step: Step) -> None:
         for batch in step.batches:
             options = (batch.group["lr"], batch.group["eps"], batch.group["weight_decay"], bool(self.adagrad_w_mode))
-            adagrad(batch.lists, *options, step.factor, step.skip)
+            adagrad(batch.lists, *options, step.factor, step.skip, step.plan)

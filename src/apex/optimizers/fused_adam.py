@@ -1,23 +1,24 @@
 """Adam and AdamW."""
 
-import functools
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._master_weights import MasterWeights
-from apex._ops.precision import HALF_DTYPES, compute_dtype
-from apex._ops.updates.adam import adam
+from apex._mixed_precision.checkpoints import MASTER
+from apex._mixed_precision.context import PLAIN, StepContext
+from apex._ops.updates.adam import adam, multi_tensor_adam
 from apex._ops.updates.moments import Moments
-from apex.optimizers._adam_2019 import Adam2019
-from apex.optimizers._base import Closure, Params, Step
-from apex.optimizers._modern import ModernOptimizer
+from apex.optimizers._base import Closure, FusedOptimizer, Params
+from apex.optimizers._interface_2019 import Adam2019, with_scale
+from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
+from apex.optimizers._step import Step
+from apex.optimizers._storage import Storage, chosen_storage
 
 
-class FusedAdam(ModernOptimizer, Adam2019):
+class FusedAdam(FusedOptimizer):
     """AdamW (Loshchilov and Hutter, 2019) or, without `adam_w_mode`, Adam (Kingma and Ba, 2015).
 
         m ← β1·m + (1 − β1)·g,   v ← β2·v + (1 − β2)·g²,   c = 1 − β^step
@@ -26,6 +27,7 @@ class FusedAdam(ModernOptimizer, Adam2019):
     Without `adam_w_mode`, weight_decay·p joins g instead. The moments are float32. `capturable` keeps each group's
     `lr` and `step` on the device, for CUDA graphs and GradScaler. `master_weights` runs the rule on float32 copies of
     16-bit parameters. Giving `eps_inside_sqrt` or `max_grad_norm` selects the rule of `contrib.optimizers.FusedAdam`.
+    `maximize` follows −g. `fused` and `foreach` are taken as `torch.optim.AdamW` takes them, and have no effect.
 
     `clip_grad_norm` clips all gradients to that norm without rewriting them, leaves the norm in `grad_norm`, and skips
     a step whose norm is not finite. For bfloat16 weights, `store_param_remainders` keeps the low halves of float32
@@ -38,6 +40,16 @@ class FusedAdam(ModernOptimizer, Adam2019):
     >>> round(weight.item(), 4)
     0.75
     """
+
+    multi_tensor_adam = staticmethod(multi_tensor_adam)  # for subclasses that call it themselves
+    eps_inside_sqrt = store_param_remainders = stochastic_rounding = False
+    exp_avg_dtype: torch.dtype | None = None
+    exp_avg_sq_dtype: torch.dtype | None = None
+    _state_names = ("exp_avg", "exp_avg_sq")
+    _may_maximize = True
+    _keeps_small_updates = (
+        "Pass master_weights=True or, for bfloat16, store_param_remainders=True or stochastic_rounding=True."
+    )
 
     def __init__(
         self,
@@ -61,18 +73,23 @@ class FusedAdam(ModernOptimizer, Adam2019):
         exp_avg_dtype: torch.dtype | None = None,
         exp_avg_sq_dtype: torch.dtype | None = None,
         rounding_seed: int = 0,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         check_options({"amsgrad": amsgrad})
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults["weight_decay"] = weight_decay
+        if maximize:
+            defaults["maximize"] = True
         self._is_2019 = eps_inside_sqrt is not None or max_grad_norm is not None
         if self._is_2019:
             defaults["max_grad_norm"] = max_grad_norm or 0.0
         self.adam_w_mode, self.eps_inside_sqrt = int(bool(adam_w_mode)), bool(eps_inside_sqrt)
         self.set_grad_none, self.master_weights = set_grad_none, master_weights
         self.capturable = self._step_supports_amp_scaling = capturable
-        self._masters = MasterWeights() if master_weights else None
-        self._choose(
+        take_options(
+            self,
             defaults,
             rounding_seed,
             clip_grad_norm=clip_grad_norm,
@@ -83,6 +100,13 @@ class FusedAdam(ModernOptimizer, Adam2019):
         )
         if self._is_2019:
             self._check_suits_2019()
+        if max_grad_norm is not None and eps_inside_sqrt is None:
+            warnings.warn(
+                "max_grad_norm selects FusedAdam's rule of 2019, which clips each group by itself, ignores adam_w_mode "
+                "and corrects the bias differently. To clip under today's rule, pass clip_grad_norm instead. To keep "
+                "the old rule without this warning, pass eps_inside_sqrt=False as well.",
+                stacklevel=2,
+            )
         super().__init__(params, defaults)
 
     def step(
@@ -93,55 +117,65 @@ class FusedAdam(ModernOptimizer, Adam2019):
         scale: Any = None,
         grad_norms: Any = None,
         grad_scaler: Any = None,
+        *,
+        context: StepContext = PLAIN,
     ) -> Any:
         """Update every parameter that has a gradient. Any of the four middle arguments selects the rule of 2019."""
         if self._is_2019 or not (grads is output_params is scale is grad_norms is None):
             self._check_suits_2019()
-            return self._step_2019(closure, grads, output_params, scale, grad_norms, grad_scaler)
-        return self._step(closure, grad_scaler)
+            rule = Adam2019(self, grad_norms)
+            return self._step(closure, with_scale(context, scale), grad_scaler, grads, output_params, rule)
+        return self._step(closure, context, grad_scaler)
 
     @property
     def param_groups_master(self) -> list[Group]:
         """The weights that the rule runs on, group by group: None without `master_weights`."""
-        if self._masters is None:
+        if not self.master_weights:
             return [{"params": [None] * len(group["params"])} for group in self.param_groups]
-        self._add_masters()
-        self._masters.follow_model()
-        find = self._masters.master_of.get
-        return [{"params": [find(p, p.detach()) for p in group["params"]]} for group in self.param_groups]
+        self._init_state()
+        self._own_masters().follow_model()
+        return [{"params": [self._weights_of(p) for p in group["params"]]} for group in self.param_groups]
 
-    @functools.cached_property
-    def multi_tensor_adam(self) -> Callable[..., None]:
-        """`amp_C.multi_tensor_adam`, for subclasses that call it themselves."""
-        import amp_C
-
-        return amp_C.multi_tensor_adam
+    @property
+    def _storage(self) -> Storage:
+        return chosen_storage(self, has_wide_moments=True)
 
     def _update(self, step: Step) -> None:
-        self._begin_update(step)
+        counts = self._count_step(step)
         for batch in step.batches:
             group = batch.group
-            moments = Moments.of(group["betas"], group["step"], group["bias_correction"])
+            moments = Moments.of(
+                group["betas"], counts[batch.number], group["bias_correction"], True, group.get("maximize", False)
+            )
             options = (group["lr"], group["eps"], group["weight_decay"], bool(self.adam_w_mode))
-            adam(batch.lists, moments, *options, step.scale, step.skip, stores_gradients=self.clip_limit is None)
+            adam(batch.lists, moments, *options, step.scale, step.skip, step.clipping is None, step.plan)
 
     def _check_suits_2019(self) -> None:
-        if names := self._options_in_use():
+        names = ("clip_limit", "store_param_remainders", "stochastic_rounding", "exp_avg_dtype", "exp_avg_sq_dtype")
+        if name := next((name for name in names if getattr(self, name)), None):
             raise ValueError(
-                f"{names[0]} cannot be used with the interface of 2019: eps_inside_sqrt, max_grad_norm, and the "
-                "grads, output_params, scale and grad_norms of step()."
+                f"{name.replace('clip_limit', 'clip_grad_norm')} cannot be used with the interface of 2019: "
+                "eps_inside_sqrt, max_grad_norm, and the grads, output_params, scale and grad_norms of step()."
             )
 
-    def _usual_dtype(self, parameter: Tensor) -> torch.dtype:
-        return compute_dtype(parameter)
+    def _init_state(self) -> None:
+        """As the first step would. Not the masters alone, since loaders take any state for the whole of it."""
+        storage = self._storage
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.requires_grad:
+                    entry, names = self.state[p], [*self._state_names, *[MASTER] * (p.dtype in storage.weights.dtypes)]
+                    if self._is_2019 and "exp_avg" not in entry:
+                        entry["step"] = 0
+                    entry.update({name: storage.new(p, name) for name in names if name not in entry})
+            if not self._is_2019:
+                group.setdefault("step", 0)
 
-    def _needs_master(self, parameter: Tensor) -> bool:
-        return parameter.dtype in HALF_DTYPES
-
-    def _prepare_group(self, index: int) -> None:
-        super()._prepare_group(index)
-        if self._masters is not None:
-            self._add_masters([self.param_groups[index]])
+    def _weights_of(self, parameter: Tensor) -> Tensor:
+        if parameter.dtype not in self._storage.weights.dtypes:
+            return parameter.detach()
+        entry = self.state.get(parameter, {})
+        return entry[MASTER] if MASTER in entry else parameter.detach().float()
 
     def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
         super()._read_group(group, states)

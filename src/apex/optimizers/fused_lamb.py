@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._mixed_precision.context import PLAIN, StepContext
 from apex._ops import scaling
-from apex._ops.clipping import clipped_factor
 from apex._ops.multi_tensor import Scalar
 from apex._ops.updates.lamb import lamb
 from apex._ops.updates.moments import Moments
-from apex.optimizers._base import Closure, Params, Step
-from apex.optimizers._modern import ModernOptimizer
+from apex.optimizers._base import Closure, FusedOptimizer, Params
+from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
+from apex.optimizers._step import Step
+from apex.optimizers._storage import Storage, chosen_storage
 
 
-class FusedLAMB(ModernOptimizer):
+class FusedLAMB(FusedOptimizer):
     """LAMB (You et al., 2020): Adam's update, rescaled for each tensor to the size of its weights.
 
         g ← g·min(1, max_grad_norm / ‖all gradients‖)
@@ -33,6 +35,15 @@ class FusedLAMB(ModernOptimizer):
     >>> round(weight.item(), 4)
     3.0
     """
+
+    store_param_remainders = stochastic_rounding = False
+    exp_avg_dtype: torch.dtype | None = None
+    exp_avg_sq_dtype: torch.dtype | None = None
+    _state_names = ("exp_avg", "exp_avg_sq")
+    _keeps_small_updates = (
+        "Use FusedMixedPrecisionLamb with their reduced_precision_dtype or, for bfloat16, FusedLAMB with "
+        "store_param_remainders=True or stochastic_rounding=True."
+    )
 
     def __init__(
         self,
@@ -60,7 +71,8 @@ class FusedLAMB(ModernOptimizer):
         self.adam_w_mode, self.use_nvlamb, self.set_grad_none = int(bool(adam_w_mode)), use_nvlamb, set_grad_none
         defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
-        self._choose(
+        take_options(
+            self,
             defaults,
             rounding_seed,
             clip_grad_norm=clip_grad_norm,
@@ -71,23 +83,28 @@ class FusedLAMB(ModernOptimizer):
         )
         super().__init__(params, defaults)
 
-    def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
+    def step(self, closure: Closure = None, grad_scaler: Any = None, *, context: StepContext = PLAIN) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
-        return self._step(closure, grad_scaler)
+        return self._step(closure, context, grad_scaler)
+
+    @property
+    def _storage(self) -> Storage:
+        return chosen_storage(self)
 
     def _update(self, step: Step) -> None:
         self._update_by_norm(step, self._gradient_norm(step) if self.defaults["max_grad_norm"] else 0.0)
 
     def _gradient_norm(self, step: Step) -> Scalar:
-        if self.clip_limit is not None and self.grad_norm is not None:
-            return self.grad_norm * clipped_factor(1.0, self.grad_norm, self.clip_limit)
+        if step.clipping is not None:
+            return step.clipping.norm * step.clipping.factor
         return scaling.total_norm([batch.lists for batch in step.batches], step.factor) if step.batches else 0.0
 
     def _update_by_norm(self, step: Step, norm: Scalar) -> None:
-        self._begin_update(step)
-        limit = self.defaults["max_grad_norm"] or 0.0
+        counts, limit = self._count_step(step), self.defaults["max_grad_norm"] or 0.0
         for batch in step.batches:
             group = batch.group
-            moments = Moments.of(group["betas"], group["step"], group["bias_correction"], group["grad_averaging"])
+            moments = Moments.of(
+                group["betas"], counts[batch.number], group["bias_correction"], group["grad_averaging"]
+            )
             options = (group["lr"], group["eps"], group["weight_decay"], bool(self.adam_w_mode), self.use_nvlamb)
-            lamb(batch.lists, moments, *options, norm, limit, step.factor, step.skip)
+            lamb(batch.lists, moments, *options, norm, limit, step.factor, step.skip, plan=step.plan)

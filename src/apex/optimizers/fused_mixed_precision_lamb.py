@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from apex._master_weights import MasterWeights
-from apex.optimizers._base import Params, Step
+from apex._mixed_precision.checkpoints import MASTER
+from apex.optimizers._base import Params
 from apex.optimizers._options import Group
+from apex.optimizers._step import Step
+from apex.optimizers._storage import PLAIN_STORAGE, Storage, WithMasters
 from apex.optimizers.fused_lamb import FusedLAMB
 
 
@@ -36,28 +38,28 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         reduced_precision_dtype: torch.dtype | None = None,
     ) -> None:
         self.reduced_precision_dtype, self._first_step = reduced_precision_dtype, step
-        self._masters = None if reduced_precision_dtype is None else MasterWeights()
         options = (bias_correction, betas, eps, weight_decay, amsgrad, adam_w_mode, grad_averaging)
         super().__init__(params, lr, *options, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb)
 
     @property
     def param_groups_full_precision(self) -> list[Group]:
         """The masters, group by group, with None for a parameter that has none."""
-        return [{"params": self._masters_of(group)} for group in self.param_groups]
+        self._own_masters().follow_model()
+        return [{"params": [self.state.get(p, {}).get(MASTER) for p in g["params"]]} for g in self.param_groups]
+
+    @property
+    def _storage(self) -> Storage:
+        dtype = self.reduced_precision_dtype
+        return PLAIN_STORAGE if dtype is None else PLAIN_STORAGE._replace(weights=WithMasters(dtype))
 
     def _update(self, step: Step) -> None:
         norm = self._gradient_norm(step)
         if isinstance(norm, Tensor):
-            skip = ~norm[0].isfinite()
-            step = step._replace(skip=skip if step.skip is None else skip | (step.skip.to(skip.device) != 0))
+            skip = ~norm.reshape(()).isfinite()
+            step.skip = skip if step.skip is None else skip | (step.skip.to(skip.device) != 0)
         self._update_by_norm(step, norm)
 
-    def _prepare_group(self, index: int) -> None:
-        self.param_groups[index].setdefault("step", int(self._first_step))
-        super()._prepare_group(index)
-
-    def _needs_master(self, parameter: Tensor) -> bool:
-        return parameter.dtype == self.reduced_precision_dtype
-
-    def _usual_dtype(self, parameter: Tensor) -> torch.dtype:
-        return torch.float32 if self._needs_master(parameter) else parameter.dtype
+    def _place_scalars(self) -> None:
+        for group in self.param_groups:
+            group.setdefault("step", int(self._first_step))
+        super()._place_scalars()

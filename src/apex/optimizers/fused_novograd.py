@@ -1,18 +1,22 @@
 """NovoGrad."""
 
-import operator
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apex._mixed_precision.masters import are_same
 from apex._ops.multi_tensor.upload import upload
 from apex._ops.updates.moments import Moments
 from apex._ops.updates.novograd import UNSET, check_norm_type, novograd
-from apex.optimizers._base import FusedOptimizer, Params, Step
+from apex.optimizers._base import FusedOptimizer, Params
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._options import Group, check_options
+from apex.optimizers._step import Step
+
+Owners = list[list[Tensor]]  # for each of a group's two vectors, the parameters whose norms it holds
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -53,8 +57,6 @@ class FusedNovoGrad(FusedOptimizer):
         check_options({"amsgrad": amsgrad})
         check_norm_type(norm_type)
         self.moment_mode, self.set_grad_none = int(not reg_inside_moment), set_grad_none
-        # For each group and each of its two vectors: the indices, in the group, of the parameters that it describes.
-        self._owners: dict[int, list[list[int]]] = {}
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         options = {"grad_averaging": grad_averaging, "norm_type": norm_type, "init_zero": init_zero}
         super().__init__(params, {**defaults, "weight_decay": weight_decay, **options})
@@ -66,66 +68,81 @@ class FusedNovoGrad(FusedOptimizer):
         return None if all(labels) else labels
 
     def _update(self, step: Step) -> None:
-        self._count_step(step.skip)
-        indices = {id(group): index for index, group in enumerate(self.param_groups)}
-        for index in range(len(self.param_groups)):
-            self._arrange_norms(index)
-        for batch in step.batches:
-            self._update_batch(batch, self._owners[indices[id(batch.group)]], step)
+        counts = self._count_step(step)
+        by_group = {number: list(its) for number, its in itertools.groupby(step.batches, lambda batch: batch.number)}
+        for number in range(len(self.param_groups)):
+            batches = by_group.get(number, [])
+            owners, vectors = self._arranged(number, [p for batch in batches for p in batch.params])
+            step.plan.then(self._keep, number, owners, vectors)
+            for batch in batches:
+                kind = 1 if batch.label is None else batch.label
+                self._update_batch(batch, owners[kind], vectors[kind], counts[number], step)
 
-    def _update_batch(self, batch: Batch, owners: list[list[int]], step: Step) -> None:
-        group, kind = batch.group, 1 if batch.label is None else batch.label
-        running = vector = group["exp_avg_sq"][kind]
+    def _update_batch(self, batch: Batch, owners: list[Tensor], vector: Tensor, count: Any, step: Step) -> None:
+        group, running = batch.group, vector
         if len(batch.params) != len(vector):
-            slot_of = {id(group["params"][owner]): slot for slot, owner in enumerate(owners[kind])}
+            slot_of = {id(p): slot for slot, p in enumerate(owners)}
             slots = upload((slot_of[id(p)] for p in batch.params), vector.device)
             running = vector.index_select(0, slots)
-        moments = Moments.of(group["betas"], group["step"], group["bias_correction"], group["grad_averaging"])
+        moments = Moments.of(group["betas"], count, group["bias_correction"], group["grad_averaging"])
         options = (group["lr"], group["eps"], group["weight_decay"], self.moment_mode == 0, group["norm_type"])
-        novograd(batch.lists, running, moments, *options, step.factor, step.skip)
+        novograd(batch.lists, running, moments, *options, step.factor, step.skip, plan=step.plan)
         if running is not vector:
-            vector.index_copy_(0, slots, running)
+            step.plan.then(vector.index_copy_, 0, slots, running)
 
-    def _arrange_norms(self, index: int) -> None:
-        """Rebuild a group's vectors if parameters have gained state, or changed dtype or device."""
-        group = self.param_groups[index]
-        owners, device = _owners_of(group["params"], self.state), self._device_of(group)
-        vectors = group.get("exp_avg_sq") or []
-        if owners == self._owners.get(index) and vectors and vectors[1].device == device:
-            return
-        known: dict[int, Tensor] = {}
-        for old, vector in zip(self._owners.get(index, owners), vectors):
-            known.update(zip(old, vector.to(device, torch.float32).split(1)))
+    def _arranged(self, number: int, active: list[Tensor]) -> tuple[Owners, list[Tensor]]:
+        """The owners of a group's norms once the `active` parameters have state, and vectors that fit them."""
+        group = self.param_groups[number]
+        vectors, device = group.get("exp_avg_sq") or [], self._device_of(group)
+        states = list(map(self.state.get, group["params"]))
+        stateful = list(itertools.compress(group["params"], states))
+        # Their states tell the last owners apart even after one has been removed, or replaced by a master.
+        known_vectors, last = self._caches.tables.get(("owners", number), ((), None))
+        if last is None or not are_same(known_vectors, vectors):
+            last = [[self.state[p] for p in part] for part in _owners_by_sizes(stateful, vectors)]
+        stepped = {*map(id, stateful), *map(id, active)}
+        owners = _by_dtype([p for p in group["params"] if id(p) in stepped])
+        state_of = dict(zip(map(id, group["params"]), states))
+        entries = [[state_of[id(p)] for p in part] for part in owners]
+        if vectors and vectors[1].device == device and all(map(are_same, entries, last)):
+            return owners, vectors
+        norms: dict[int, Tensor] = {}
+        for part, vector in zip(last, vectors):
+            norms.update(zip(map(id, part), vector.to(device, torch.float32).split(1)))
         start = torch.full((1,), 0.0 if group["init_zero"] else UNSET, dtype=torch.float32, device=device)
-        group["exp_avg_sq"] = [torch.cat([start[:0], *(known.get(i, start) for i in part)]) for part in owners]
-        self._owners[index] = owners
+        return owners, [torch.cat([start[:0], *(norms.get(id(entry), start) for entry in part)]) for part in entries]
+
+    def _keep(self, number: int, owners: Owners, vectors: list[Tensor]) -> None:
+        if vectors is not self.param_groups[number].get("exp_avg_sq") or ("owners", number) not in self._caches.tables:
+            self.param_groups[number]["exp_avg_sq"] = vectors
+            self._caches.tables["owners", number] = list(vectors), [[self.state[p] for p in part] for part in owners]
+
+    def _finish_saving(self, saved: dict[str, Any]) -> None:
+        super()._finish_saving(saved)
+        for number, group in enumerate(saved["param_groups"]):
+            if group.get("exp_avg_sq"):
+                group["exp_avg_sq"] = self._arranged(number, [])[1]
 
     def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
         super()._read_group(group, states)
-        sizes = [len(vector) for vector in group.get("exp_avg_sq") or ()]
-        halves, count = sum(p.dtype == torch.float16 for p in states if states[p]), sum(map(bool, states.values()))
-        # With both kinds, only the parameters' dtypes say whose norm is whose.
-        if sum(sizes) != count or (sizes and all(sizes) and sizes[0] != halves):
-            raise ValueError(
-                f"the checkpoint has {sizes} running norms for float16 and other parameters, but the group has "
-                f"{[halves, count - halves]} such parameters with state."
-            )
-
-    def _finish_loading(self) -> None:
-        super()._finish_loading()
-        self._owners = {}
-        for index, group in enumerate(self.param_groups):
-            if vectors := group.get("exp_avg_sq"):
-                owners = _owners_of(group["params"], self.state)
-                if not all(map(len, vectors)):
-                    owners = [sorted(operator.add(*owners)) if len(vector) else [] for vector in vectors]
-                self._owners[index] = owners
-                self._arrange_norms(index)
+        _owners_by_sizes(list(states), vectors := group.get("exp_avg_sq") or [])
+        if states and not vectors:
+            raise ValueError("the checkpoint has no running norms. It was written by another kind of optimizer.")
+        if states:
+            group["exp_avg_sq"] = [vector.to(next(iter(states)).device, torch.float32) for vector in vectors]
 
 
-def _owners_of(params: list[Tensor], state: Any) -> list[list[int]]:
-    owners: list[list[int]] = [[], []]
-    for index, p in enumerate(params):
-        if state.get(p):
-            owners[p.dtype != torch.float16].append(index)
+def _by_dtype(params: list[Tensor]) -> Owners:
+    return [[p for p in params if p.dtype == torch.float16], [p for p in params if p.dtype != torch.float16]]
+
+
+def _owners_by_sizes(stateful: list[Tensor], vectors: list[Tensor]) -> Owners:
+    """With both kinds, only the parameters' dtypes say whose norm is whose."""
+    sizes = list(map(len, vectors))
+    owners = _by_dtype(stateful) if all(sizes) else [stateful if size else [] for size in sizes]
+    if vectors and (sizes != list(map(len, owners)) or sum(sizes) != len(stateful)):
+        raise ValueError(
+            f"there are {sizes} running norms for float16 and other parameters, but the group has "
+            f"{list(map(len, _by_dtype(stateful)))} such parameters with state."
+        )
     return owners

@@ -6,9 +6,10 @@ from typing import Any
 from torch.optim.optimizer import required
 
 from apex._ops.updates.sgd import sgd
-from apex.optimizers._base import Closure, FusedOptimizer, Params, Step
+from apex.optimizers._base import FusedOptimizer, Params
 from apex.optimizers._batches import Rows
 from apex.optimizers._options import Group
+from apex.optimizers._step import Step
 
 
 class FusedSGD(FusedOptimizer):
@@ -48,15 +49,8 @@ class FusedSGD(FusedOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
         super().__init__(params, {**defaults, "weight_decay": weight_decay, "nesterov": nesterov})
 
-    def step(self, closure: Closure = None) -> Any:
-        """Update every parameter that has a gradient. Returns what `closure` returns."""
-        return self._scaled_step(closure)
-
-    def _scaled_step(self, closure: Closure, grads: Any = None, output_params: Any = None, scale: Any = 1.0) -> Any:
-        def update(step: Step) -> None:
-            self._update(step._replace(scale=step.factor / (scale * self.most_recent_scale)))
-
-        loss = self._step(closure, None, grads, output_params, update)
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super()._step(*args, **kwargs)
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
         return loss
 
@@ -68,12 +62,12 @@ class FusedSGD(FusedOptimizer):
         return rows.is_new if rows.group["dampening"] and rows.group["momentum"] else None
 
     def _update(self, step: Step) -> None:
-        starting = [p for batch in step.batches if batch.label for p in batch.params]
-        if starting and step.skip is not None and step.skip.item():  # the host must know if a first step happened
-            for p in starting:
-                del self.state[p]["momentum_buffer"]
+        # The host must know if a first step happened.
+        if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
+            step.plan.cancel()
             return
+        scale = step.factor / self.most_recent_scale
         for batch in step.batches:
             group = batch.group
             options = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"])
-            sgd(batch.lists, *options, self.wd_after_momentum, bool(batch.label), step.factor, step.skip)
+            sgd(batch.lists, *options, self.wd_after_momentum, bool(batch.label), scale, step.skip, step.plan)

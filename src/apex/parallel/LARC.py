@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from apex._ops.clipping import larc, larc_norms
-from apex._ops.multi_tensor import AT_ONCE, TensorLists
+from apex._mixed_precision.wrapping import OptimizerWrapper, before_step
+from apex._ops.clipping import larc, larc_norms, undo_larc
+from apex._ops.multi_tensor import Plan, TensorLists
 from apex._ops.multi_tensor.shards import gradients_of
-from apex._optimizer_wrapper import OptimizerWrapper
 
 
 class LARC(OptimizerWrapper):
@@ -28,6 +28,12 @@ class LARC(OptimizerWrapper):
                 "Use an optimizer that is not sharded, with DistributedDataParallel.",
                 stacklevel=2,
             )
+        elif getattr(optimizer, "_unscales_in_step", False):
+            warnings.warn(
+                "LARC adapts .grad, which this FP16_Optimizer's masters get only inside its step. "
+                "Put LARC inside: FP16_Optimizer(LARC(optimizer)).",
+                stacklevel=2,
+            )
         super().__init__(optimizer)
         self.trust_coefficient, self.clip, self.eps = trust_coefficient, clip, eps
 
@@ -41,19 +47,28 @@ class LARC(OptimizerWrapper):
             return loss
 
         decayed = [(group, decay) for group, decay in zip(self.param_groups, decays) if "weight_decay" in group]
+        adapted = self._adapt(decays) if closure is None else []
         try:
             for group, _ in decayed:
                 group["weight_decay"] = 0
-            if closure is not None:
-                return self._inner.step(evaluate_and_adapt)
-            self._adapt(decays)
-            return self._inner.step()
+            return self._inner.step() if closure is None else self._inner.step(evaluate_and_adapt)
+        except Exception:
+            for arguments in adapted:  # so that the step can be tried again
+                undo_larc(*arguments)
+            raise
         finally:
             for group, decay in decayed:
                 group["weight_decay"] = decay
 
-    def _adapt(self, decays: list[float]) -> None:
-        active = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
-        checked = [TensorLists([gradients_of(params), params]) for params in active]
-        for lists, group, decay in zip(checked, self.param_groups, decays):
-            larc(lists, larc_norms(lists), (group["lr"], decay, self.trust_coefficient, self.eps, self.clip), AT_ONCE)
+    def _adapt(self, decays: list[float]) -> list[Any]:
+        before_step(self._inner)
+        plan, adapted = Plan(), []
+        for group, decay in zip(self.param_groups, decays):
+            if params := [p for p in group["params"] if p.grad is not None]:
+                lists = TensorLists([gradients_of(params), params])
+                adapted.append(
+                    (lists, larc_norms(lists), (group["lr"], decay, self.trust_coefficient, self.eps, self.clip))
+                )
+                larc(*adapted[-1], plan)
+        plan.run()
+        return adapted

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._buckets import EndOfBackward, FlatLayout, Schedule, largest_on_any_rank, partition, watch_gradient
-from apex._master_weights import flat_views
+from apex._flat import flat_views
 from apex._ops import scaling
 from apex._ops.precision import HALF_DTYPES
 from apex._ops.torch_private import parameters_of

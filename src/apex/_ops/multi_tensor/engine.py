@@ -55,7 +55,7 @@ class TensorLists:
         buckets = () if self._layout.restrided else self._layout.buckets
         self._runners = [self._runner_for(bucket, addresses) for bucket in buckets]
 
-    def dtypes(self, column: int) -> set[torch.dtype | None]:
+    def dtypes(self, column: int) -> set[Any]:
         return {bucket.dtypes[column] for bucket in self._layout.buckets}
 
     def prepare(self, rule: Rule, space: Workspace, scalars: Sequence[Scalar], skip: Tensor | None) -> None:

@@ -31,6 +31,9 @@ class Plan:
     def then(self, write: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._writes.append((write, args, kwargs))
 
+    def cancel(self) -> None:
+        self._writes = []
+
     def run(self) -> None:
         self.workspace.free_small()
         for write, args, kwargs in self._writes:

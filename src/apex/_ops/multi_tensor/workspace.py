@@ -16,6 +16,12 @@ def padded(sizes: Iterable[int]) -> int:
     return sum(size + _ALIGNMENT for size in sizes)
 
 
+def ensure_room(device: torch.device, sizes: Iterable[int]) -> None:
+    """Raise now unless blocks of these many bytes can be had together. The allocator then has them ready."""
+    blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in (*sizes, _SMALL_BYTES)]
+    del blocks
+
+
 class Workspace:
     """Hands out one buffer for each device, piece by piece. On a device without one, it allocates."""
 

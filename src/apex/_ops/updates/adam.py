@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
+from apex._ops.multi_tensor.arguments import Lists, unpack
 from apex._ops.updates.moments import Moments, split_decay
 
 
@@ -28,6 +29,15 @@ def adam(
     l2, decay = split_decay(weight_decay, decoupled)
     l2 = -l2 if moments.gain1 < 0 else l2  # the decay must not be turned round with the gradient
     plan.apply(lists, rule, lr, scale, eps, l2, decay, *moments, skip=skip)
+
+
+def multi_tensor_adam(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, lr: Scalar, beta1: float, beta2: float, eps: float,
+    step: Scalar, mode: int, bias_correction: int, weight_decay: float,
+) -> None:  # fmt: skip
+    """`FusedAdam`'s rule with the arguments of `amp_C`, whatever the flag holds."""
+    moments = Moments.of((beta1, beta2), step, bool(bias_correction))
+    adam(TensorLists(unpack(tensor_lists, "g p m v", 5)), moments, lr, eps, weight_decay, bool(mode))
 
 
 def adam_2019(

@@ -1,6 +1,7 @@
 """Adam whose state is split over the ranks."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from apex._buckets import FlatLayout, grouped
 from apex._ops import gate, scaling
 from apex._ops.collectives import require_process_group
 from apex._ops.multi_tensor import TensorLists
+from apex._ops.multi_tensor.upload import is_capturing
+from apex._ops.multi_tensor.workspace import ensure_room
 from apex._ops.updates.adam import adam
 from apex._ops.updates.moments import Moments
 from apex.contrib.optimizers._sharded import adam_checkpoint, gathering, on_first_use
@@ -22,7 +25,8 @@ from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.unscaling import UnscalingOptimizer
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._checkpoint import read_groups
-from apex.optimizers._options import check_options, rate_on_device
+from apex.optimizers._graphs import HeldByGraph, Refilling, on_device
+from apex.optimizers._options import check_options
 
 _disable_pre_forward_hook = on_first_use.without_waiting
 
@@ -104,14 +108,13 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self.distributed_process_group, self.redundant_process_group = grid.shards, grid.replicas
         self.distributed_size, self.distributed_rank = grid.shard_count, grid.shard
         self.redundant_size = grid.replica_count
-        self._states: list[AdamState] = []
         self._param_buffers: dict[Any, Tensor] = {}
-        self._device_rates: dict[int, Tensor] = {}
+        self._graph = HeldByGraph()
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**defaults, "weight_decay": weight_decay}, grid)
         if isinstance(device, (str, torch.device)) and torch.device(device).type not in ("cuda", self.device.type):
             raise ValueError(f"device is {device}, but the state lives with the parameters, on {self.device}.")
-        self._shared.update(step=0, buckets=self._buckets)
+        self._shared["step"] = 0
         self._place_scalars()
 
     def parameter(self, *args: Any) -> Tensor:
@@ -161,14 +164,14 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self.grad_sync()
         if self.contiguous_param_buffer and not self._param_buffers:
             self.init_param_buffer()
-        skip = self._overflow(grad_scaler)
+        inverse_scale, skip, _ = self._context(grad_scaler)
+        factor, is_skipped = self._factor_after(inverse_scale), False
         if not self.capturable:
-            if skip is not None and skip.item():
-                return loss
-            skip = None
-        self._place_scalars()
-        self._shared["step"] += 1 if skip is None else skip == 0
-        self._update(skip)
+            is_skipped, skip = skip is not None and bool(skip.item()), None
+        if not is_skipped:
+            self._place_scalars()
+            self._update(factor, skip)
+        self._grad_scale, self._found_by_scaler = factor, None
         return loss
 
     def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
@@ -201,15 +204,16 @@ class DistributedFusedAdam(UnscalingOptimizer):
         for bucket, state in zip(self._buckets, self._states):
             state.load([states[p] for p in bucket.params])
         for own, group in zip(self.param_groups, groups):
+            if self.capturable:
+                Refilling()({"lr": own["lr"]}, group)
             own.update({**group, "params": own["params"]})
         before = self._shared["step"]
         self._shared["step"] = before.fill_(step) if isinstance(before, Tensor) else step
         self._place_scalars()
 
     @property
-    def _shared(self) -> dict[Any, Any]:
-        """`state`, which here also has the keys "step" and "buckets"."""
-        return self.state
+    def _states(self) -> list[AdamState]:
+        return self._shared["shards"]
 
     def _try_start_bucket_param_sync(self, params: Iterable[Tensor] | None = None) -> None:
         """`step` has started every gather, so this has nothing left to do."""
@@ -232,10 +236,9 @@ class DistributedFusedAdam(UnscalingOptimizer):
             chosen = checked_dtypes([own or default for own, default in zip(dtypes, usual)])
             self._place(params, chosen, megabytes * 2**20 / chosen[1].itemsize)
 
-    def _init_state(self, bucket: buckets.StateBucket) -> Gradients:
+    def _init_state(self, bucket: buckets.StateBucket) -> tuple[Gradients, AdamState]:
         gradients = Gradients(bucket, self.average_grad_sync, self.contiguous_grad_buffer)
-        self._states.append(AdamState(bucket, self.store_params, self.store_param_remainders, self.with_scaled_states))
-        return gradients
+        return gradients, AdamState(bucket, self.store_params, self.store_param_remainders, self.with_scaled_states)
 
     def _fresh_state(self, param: Tensor) -> dict[str, Tensor]:
         master = param.detach().to("cpu", torch.float32 if self.with_scaled_states else self.dtype, copy=True)
@@ -243,19 +246,26 @@ class DistributedFusedAdam(UnscalingOptimizer):
 
     def _place_scalars(self) -> None:
         if self.capturable:
-            for index, group in enumerate(self.param_groups):
-                rate_on_device(group, self.device, self._device_rates, index)
-            step = self._shared["step"]
-            if not isinstance(step, Tensor) or step.device != self.device:
-                self._shared["step"] = torch.full((1,), int(step), dtype=torch.int32, device=self.device)
+            self._graph.restore([self._shared, *self.param_groups])
+            on_device(self._shared, "step", self.device)
+            for group in self.param_groups:
+                on_device(group, "lr", self.device)
+            if is_capturing(self.device):
+                self._graph.note_capture([self._shared, *self.param_groups])
 
     @torch.no_grad()
-    def _update(self, skip: Tensor | None) -> None:
+    def _update(self, factor: Tensor, skip: Tensor | None) -> None:
         """Each bucket's weights leave while the next is updated, those of the first layers first."""
         overlaps = self.overlap_param_sync and not self.capturable and self.distributed_size > 1
+        # Holding all buckets' buffers from the start would cost another model, so only the room is made sure of.
+        travelling = sorted((bucket.gather_bytes for bucket in self._buckets), key=sum, reverse=True)
+        at_once = travelling if overlaps else travelling[: self.pipeline_size + 1]
+        working = max((state.update_bytes() for state in self._states), key=sum, default=[])
+        ensure_room(self.device, itertools.chain(*at_once, working))
+        self._shared["step"] += 1 if skip is None else skip == 0
         for number in sorted(range(len(self._buckets)), key=self._turn_in_forward):
             if slots := self._trainable_slots(self._buckets[number]):
-                rule = functools.partial(self._apply_rule, skip=skip)
+                rule = functools.partial(self._apply_rule, factor=factor, skip=skip)
                 new = self._states[number].update(self._gradients[number].pieces, slots, rule, skip)
                 self._start_gather(number, new, [slot for group in slots.values() for slot in group], skip)
                 if not overlaps:
@@ -268,8 +278,8 @@ class DistributedFusedAdam(UnscalingOptimizer):
     def _turn_in_forward(self, number: int) -> tuple[float, int]:
         return -max(self._schedule.place_of(self._numbers[p]) for p in self._buckets[number].params), -number
 
-    def _apply_rule(self, number: int, lists: TensorLists, skip: Tensor | None) -> None:
+    def _apply_rule(self, number: int, lists: TensorLists, factor: Tensor, skip: Tensor | None) -> None:
         group = self.param_groups[number]
         moments = Moments.of(group["betas"], self._shared["step"], group["bias_correction"])
         options = (group["lr"], group["eps"], group["weight_decay"], self.adam_w_mode)
-        adam(lists, moments, *options, self._grad_scale, skip, stores_gradients=False)
+        adam(lists, moments, *options, factor, skip, stores_gradients=False)

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from apex._buckets import grouped
+from apex._mixed_precision import grad_scaler as edge
 from apex._ops import gate, scaling
 from apex._ops.clipping import clipped_factor
 from apex._ops.collectives import require_process_group
-from apex._ops.multi_tensor import Scalar, TensorLists
-from apex._ops.torch_private import grad_scaler_scale, grad_scaler_stage, tell_grad_scaler, versions
+from apex._ops.multi_tensor import Plan, Scalar, TensorLists
+from apex._ops.multi_tensor.workspace import ensure_room
+from apex._ops.torch_private import versions
 from apex._ops.updates.lamb import lamb
 from apex._ops.updates.moments import Moments
-from apex.contrib.optimizers._sharded.bucket import StateBucket
+from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
@@ -72,14 +74,13 @@ class DistributedFusedLAMB(ShardedOptimizer):
         require_process_group("DistributedFusedLAMB")
         self._adam_w_mode, self._use_nvlamb, self._clip_after_ar = adam_w_mode, use_nvlamb, clip_after_ar
         self._step_supports_amp_scaling = step_supports_amp_scaling
-        self._shards: list[list[Tensor]] = []  # for each bucket: masters and moments
         self._global_scale: Scalar | None = None
         self._is_accumulation_step = self._has_broadcast = False
         self._reduced_from: Any = None  # what the gradients were when they were last reduced
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         options = {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
         super().__init__(params, {**defaults, **options}, Grid())
-        self._step = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self._shared["step"] = torch.zeros(1, dtype=torch.int32, device=self.device)
         self._overflow_buf = torch.zeros(1, dtype=torch.int32, device=self.device)
         self._L2_grad_norm = torch.zeros(1, dtype=torch.float32, device=self.device)
         with torch.inference_mode(False):
@@ -118,30 +119,31 @@ class DistributedFusedLAMB(ShardedOptimizer):
         loss = self._begin_step(closure)
         has_scaler = grad_scaler is not None and grad_scaler.is_enabled()
         scale, needs_scale = self.global_scale, False
-        if has_scaler and self._global_scale is None and grad_scaler_stage(grad_scaler, self) == "READY":
-            scale, needs_scale = grad_scaler_scale(grad_scaler), not self._clip_after_ar
+        if has_scaler and self._global_scale is None and (left := edge.scale_left(grad_scaler, self)) is not None:
+            scale, needs_scale = left, not self._clip_after_ar
         if needs_scale or not self._is_reduced():
             self._reduce(scale)
-        self._reduced_from = None
-        skip = self._overflow_buf
-        if has_scaler:
-            tell_grad_scaler(grad_scaler, self, {self.device: skip[0].float()})
-        self._step += 1 - skip
         factor, limit = 1 / self._on_device(scale), self.defaults["max_grad_norm"]
         if limit and self._clip_after_ar:
             factor = clipped_factor(factor, self._L2_grad_norm, limit)
-        self._update(factor, skip)
+        found = {self.device: self._overflow_buf[0].float()}
+        self._update(factor, self._overflow_buf)
+        self._reduced_from = None
+        if has_scaler:
+            edge.note_unscaled(grad_scaler, self, found)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of a run with as many ranks."""
-        self._init_trainable()
+        # Parameters without a place get none by this, so weights that are loaded afterwards still count.
+        unplaced = [bucket for arguments in self._placements() for bucket in self._new_buckets(*arguments)]
         saved: Any = collections.OrderedDict(step=self._step.clone())
-        for name, *shards in zip(_NAMES, *self._shards):
-            saved[name] = torch.cat([self._L2_grad_norm[:0], *shards])
+        for name, *shards in zip(_NAMES, *self._shards, *map(_first_shards, unplaced)):
+            saved[name] = torch.cat([self._step[:0].to(self.device, torch.float32), *shards])
         groups = [{**group, "params": list(range(len(group["params"])))} for group in self.param_groups]
         # As in a module's state dict, this is saved with it and adds no key.
         saved._metadata = {"format": _FORMAT, "rank": (self._grid.shard, self._grid.size), "param_groups": groups}
+        saved._metadata["lr"] = self._assigned_rate()
         return saved
 
     @torch.no_grad()
@@ -171,6 +173,21 @@ class DistributedFusedLAMB(ShardedOptimizer):
                 shard.copy_(values)
         for own, group in zip(self.param_groups, groups):
             own.update({**group, "params": own["params"]})
+        if "lr" in about:
+            self._restore_rate(about["lr"])
+
+    @property
+    def _step(self) -> Tensor:
+        return self._shared["step"]
+
+    @_step.setter
+    def _step(self, count: Tensor) -> None:
+        self._shared["step"] = count
+
+    @property
+    def _shards(self) -> list[list[Tensor]]:
+        """For each bucket: masters and moments."""
+        return self._shared["shards"]
 
     def _lazy_init_stage1(self) -> None:
         """Broadcast again, once, for weights that only the first rank has loaded since construction."""
@@ -182,17 +199,18 @@ class DistributedFusedLAMB(ShardedOptimizer):
         """Copy the masters from the model, once."""
         self._init_trainable()
 
-    def _init_trainable(self) -> None:
-        for params in grouped(self._trainable_unplaced(), lambda p: p.dtype):
-            self._place(params, (torch.float32, params[0].dtype, params[0].dtype), _BUCKET_ELEMENTS)
+    def _placements(self) -> list[tuple[list[Tensor], Dtypes, float]]:
+        alike = grouped(self._trainable_unplaced(), lambda p: p.dtype)
+        return [(params, (torch.float32, params[0].dtype, params[0].dtype), _BUCKET_ELEMENTS) for params in alike]
 
-    def _init_state(self, bucket: StateBucket) -> Gradients:
-        gradients = Gradients(bucket, averages=True, persists=False)
-        moments = [bucket.new_shard(torch.float32), bucket.new_shard(torch.float32)]
-        self._shards.append([bucket.shard_of(bucket.params, torch.float32), *moments])
+    def _init_trainable(self) -> None:
+        for arguments in self._placements():
+            self._place(*arguments)
+
+    def _init_state(self, bucket: StateBucket) -> tuple[Gradients, list[Tensor]]:
         if self._step.device != bucket.device:  # the model has moved since construction
             self._step, self._overflow_buf = self._step.to(bucket.device), self._overflow_buf.to(bucket.device)
-        return gradients
+        return Gradients(bucket, averages=True, persists=False), _first_shards(bucket)
 
     def _grads(self) -> list[Tensor]:
         return [grad for p in self._places if p.requires_grad and (grad := p.grad) is not None]
@@ -233,8 +251,24 @@ class DistributedFusedLAMB(ShardedOptimizer):
             return self._lr
         return torch.where(untouched == value, group["lr"], untouched)  # a write through `.data` is not counted
 
+    def _assigned_rate(self) -> float | None:
+        """What the caller has put into `_lr`, if anything."""
+        untouched, version, value = self._untouched_lr
+        is_assigned = self._lr is not untouched or versions([untouched]) != version or bool(untouched != value)
+        return float(self._lr) if is_assigned else None
+
+    def _restore_rate(self, rate: float | None) -> None:
+        own, _, value = self._untouched_lr
+        if rate is None:
+            self._lr = own.copy_(value)
+            self._untouched_lr = own, versions([own]), value
+        elif self._assigned_rate() != rate:
+            self._lr = own.fill_(rate)
+
     @torch.no_grad()
     def _update(self, factor: Scalar, skip: Tensor) -> None:
+        plan = Plan()
+        plan.then(self._step.add_, 1 - skip)
         trainable = list(map(self._trainable_slots, self._buckets))
         new = [bucket.new_shard(bucket.wire_dtype) for bucket in self._buckets]
         rows: dict[int, list[Any]] = {}
@@ -246,8 +280,18 @@ class DistributedFusedLAMB(ShardedOptimizer):
             group = self.param_groups[number]
             moments = Moments.of(group["betas"], self._step, group["bias_correction"], group["grad_averaging"])
             options = (self._rate_of(group), group["eps"], group["weight_decay"], self._adam_w_mode, self._use_nvlamb)
-            lamb(self._as_wholes(list(map(list, zip(*its_rows)))), moments, *options, 0.0, 0.0, factor, skip)
+            lamb(self._as_wholes(list(map(list, zip(*its_rows)))), moments, *options, 0.0, 0.0, factor, skip, plan=plan)
+        ensure_room(self.device, [bucket.gather_bytes[1] for bucket in self._buckets])
+        plan.run()
         for number, (out, slots) in enumerate(zip(new, trainable)):
             if slots:
                 self._start_gather(number, out, [slot for chosen in slots.values() for slot in chosen], skip)
         self.param_sync()
+
+
+def _first_shards(bucket: StateBucket) -> list[Tensor]:
+    return [
+        bucket.shard_of(bucket.params, torch.float32),
+        bucket.new_shard(torch.float32),
+        bucket.new_shard(torch.float32),
+    ]

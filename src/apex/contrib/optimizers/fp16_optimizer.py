@@ -4,9 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._master_weights import move_state
+from apex._mixed_precision.groups import MasteredGroups
+from apex._mixed_precision.masters import Masters
 from apex._ops.multi_tensor import Scalar
 from apex.optimizers._fused_wrapper import FusedWrapper
+
+
+class _AllMastered(MasteredGroups):
+    def _needs_master(self, parameter: Tensor) -> bool:
+        return True
 
 
 class FP16_Optimizer(FusedWrapper):
@@ -23,18 +29,13 @@ class FP16_Optimizer(FusedWrapper):
     def fp32_groups(self) -> list[list[Tensor]]:
         return [list(group["params"]) for group in self.param_groups]
 
-    def _make_masters(self, params: list[Tensor]) -> list[Tensor]:
-        masters = list(map(self._masters.add, params))
-        for p, master in zip(params, masters):
-            move_state(self.state, p, master)
-        return masters
+    def _make_groups(self, fp16_groups: list[list[Tensor]], masters: Masters) -> MasteredGroups:
+        groups = _AllMastered(self._inner, use_masters=True)
+        groups.take_over(masters)
+        return groups
 
     def _gradients_of(self, params: list[Tensor]) -> list[Any]:
         return [p.grad for p in params]
 
     def _step_inner(self, grads: list[list[Any]], overflow: Tensor, scale: Scalar, norms: list[Tensor]) -> None:
-        self._update_masters(grads, self.fp16_groups, overflow, scale, norms)
-        if self._takes_keywords and getattr(self._inner, "_skips_on_device", False):
-            self._masters.note_copied()
-        else:
-            self._masters.copy_to_model()
+        self._update_masters(grads, lambda: self.fp16_groups, overflow, scale, norms, self._groups.masters)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from apex.optimizers._adam_2019 import Adam2019
-from apex.optimizers._base import Closure, Params
+from apex._mixed_precision.context import PLAIN, StepContext
+from apex.optimizers._base import Closure, FusedOptimizer, Params
+from apex.optimizers._interface_2019 import Adam2019, with_scale
 from apex.optimizers._options import check_options
 
 
-class FusedAdam(Adam2019):
+class FusedAdam(FusedOptimizer):
     """Adam whose bias correction scales the whole step, decay included, and leaves eps alone.
 
         g ← g / scale, then clipped so that each group's norm is at most max_grad_norm (if that is above 0)
@@ -16,6 +17,9 @@ class FusedAdam(Adam2019):
 
     `use_mt` and `amp_scale_adjustment` have no effect.
     """
+
+    eps_inside_sqrt = False
+    _state_names = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -43,9 +47,11 @@ class FusedAdam(Adam2019):
         output_params: Any = None,
         scale: Any = 1.0,
         grad_norms: Any = None,
+        *,
+        context: StepContext = PLAIN,
     ) -> Any:
         """`grads` stand in for `.grad`, and `output_params` receive the rounded weights: a list, or one per group.
 
         `grad_norms` has the norm of each group's still scaled gradients; one that is missing is computed.
         """
-        return self._step_2019(closure, grads, output_params, scale, grad_norms)
+        return self._step(closure, with_scale(context, scale), None, grads, output_params, Adam2019(self, grad_norms))

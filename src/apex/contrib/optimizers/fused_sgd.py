@@ -4,8 +4,10 @@ from typing import Any
 
 from torch.optim.optimizer import required
 
+from apex._mixed_precision.context import PLAIN, StepContext
 from apex.optimizers import fused_sgd
 from apex.optimizers._base import Closure, Params
+from apex.optimizers._interface_2019 import with_scale
 
 
 class FusedSGD(fused_sgd.FusedSGD):
@@ -32,6 +34,8 @@ class FusedSGD(fused_sgd.FusedSGD):
         output_params: Any = None,
         scale: Any = 1.0,
         grad_norms: Any = None,
+        *,
+        context: StepContext = PLAIN,
     ) -> Any:
         """The arguments are those of `apex.contrib.optimizers.FusedAdam.step`; `grad_norms` is ignored."""
-        return self._scaled_step(closure, grads, output_params, scale)
+        return self._step(closure, with_scale(context, scale), None, grads, output_params)

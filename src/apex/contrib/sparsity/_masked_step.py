@@ -1,13 +1,14 @@
 """Makes an optimizer's `step` keep pruned weights at zero."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apex._mixed_precision.checkpoints import without
+from apex._mixed_precision.wrapping import Method, split_closure, wrap_method
 from apex._ops import gate
 from apex.contrib.sparsity._optimizer_view import OptimizerView
 from apex.contrib.sparsity._selection import Pruned
@@ -18,17 +19,15 @@ class MaskedStep:
 
     def __init__(self, optimizer: Any, pruned: list[Pruned]) -> None:
         self.view, self.pruned = OptimizerView(optimizer), pruned
-        plain = optimizer.step
         # A sharded optimizer takes each gradient away during backward, so it must be masked on arrival.
         early = [e for e in pruned if e.weight.requires_grad] if self.view.sharded is not None else []
         self._handles = [entry.weight.register_hook(functools.partial(_masked_gradient, entry)) for entry in early]
+        self._wrap_methods()
 
-        # A bound method with the attributes and the signature of `plain`: schedulers and GradScaler read them.
-        @functools.wraps(getattr(plain, "__func__", plain))
-        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._step(plain, *args, **kwargs)
-
-        optimizer.step = types.MethodType(step, optimizer)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An optimizer that was copied with its model keeps that one pruned."""
+        vars(self).update(state)
+        self._wrap_methods()
 
     def release(self) -> None:
         """Others may have wrapped `step` since, so the wrapper stays, with nothing to mask."""
@@ -36,11 +35,18 @@ class MaskedStep:
         for handle in self._handles:
             handle.remove()
 
-    def _step(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if args and callable(args[0]):
-            args = (self._masking(args[0]), *args[1:])
-        elif callable(kwargs.get("closure")):
-            kwargs["closure"] = self._masking(kwargs["closure"])
+    def _wrap_methods(self) -> None:
+        wrap_method(self.view.optimizer, "step", self._step)
+        if hasattr(self.view.optimizer, "__getstate__"):
+            wrap_method(self.view.optimizer, "__getstate__", self._getstate)
+
+    def _getstate(self, _: Any, plain: Method) -> dict[str, Any]:
+        state = without(plain(), "step", "__getstate__")
+        return {**state, "_masked_step": self} if self.pruned else state
+
+    def _step(self, _: Any, plain: Method, /, *args: Any, **kwargs: Any) -> Any:
+        closure, arguments_with = split_closure(args, kwargs)
+        args, kwargs = arguments_with(closure and self._masking(closure))
         self._mask(gradients=True)
         result = plain(*args, **kwargs)
         self._mask(gradients=False)

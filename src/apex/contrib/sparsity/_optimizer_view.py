@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._master_weights import MasterWeights, flat_views
-from apex.amp._mastered_groups import MasteredGroups
+from apex._flat import flat_views
+from apex._mixed_precision.checkpoints import MASTER
+from apex._mixed_precision.masters import Masters
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
 from apex.contrib.sparsity._sharded_state import whole_state
 
@@ -35,9 +36,10 @@ class OptimizerView:
                 found.update(zip(before, flat_views(now[0], before)))
         for layer in self._layers():
             for value in _attributes(layer):
-                value = value.masters if isinstance(value, MasteredGroups) else value
-                if isinstance(value, MasterWeights):
-                    found.update(value.master_of)
+                if isinstance(masters := getattr(value, "__dict__", {}).get("masters"), Masters):
+                    found.update(zip(masters.models, masters.masters))
+            states = getattr(layer, "state", {}).items()
+            found.update((p, entry[MASTER]) for p, entry in states if isinstance(entry, dict) and MASTER in entry)
         return found
 
     def misses(self, weights: list[Tensor]) -> bool:
@@ -92,7 +94,10 @@ class Holdings:
             self.masters[parameter] = master
         aligned = self.state[parameter] = []
         for name, value in state.items() if isinstance(state, dict) else [("state", state)]:
-            if isinstance(value, (int, float, str, type(None))) or (isinstance(value, Tensor) and value.numel() == 1):
+            is_scalar = isinstance(value, (int, float, str, type(None))) or (
+                torch.is_tensor(value) and value.numel() == 1
+            )
+            if is_scalar or value is master:
                 continue
             is_aligned = isinstance(value, Tensor) and not value.is_sparse and value.dim() == parameter.dim()
             if is_aligned and all(size in (1, own) for size, own in zip(value.shape, parameter.shape)):

@@ -17,7 +17,9 @@ _LAMB_NAMES = {"fp32_p": "param", "fp32_m": "exp_avg", "fp32_v": "exp_avg_sq"}
 @contextlib.contextmanager
 def whole_state(optimizer: Any) -> Iterator[Wholes]:
     optimizer.param_sync()
-    saved, is_lamb = optimizer.state_dict(), isinstance(optimizer, DistributedFusedLAMB)
+    if is_lamb := isinstance(optimizer, DistributedFusedLAMB):
+        optimizer._lazy_init_stage2()
+    saved = optimizer.state_dict()
     wholes = _gathered(optimizer._buckets, saved) if is_lamb else _by_parameter(optimizer.param_groups, saved)
     try:
         yield wholes

@@ -82,6 +82,14 @@ class AdamState:
         elif has_remainders and bucket.param_sync_dtype == torch.bfloat16:
             self._remainders = formats.low_half(bucket.shard_of(bucket.params, torch.float32))
 
+    def update_bytes(self) -> list[int]:
+        """What `update` may allocate besides the new weights: float32 shards for values that are stored otherwise."""
+        bucket, stored = self._bucket, [self._master, *self._moments]
+        shards = sum(part is None or isinstance(part, Scaled) for part in stored)
+        if not gate.kernels_run_on(bucket.device):  # the twin's copies of the lists, and its work on one format
+            shards += 4 + formats.BYTES_PER_ELEMENT // 4 * (self._remainders is not None)
+        return [4 * bucket.shard_size] * shards
+
     def update(
         self,
         grads: Sequence[Tensor],

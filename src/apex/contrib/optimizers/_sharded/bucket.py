@@ -54,6 +54,11 @@ class StateBucket:
         """What new weights travel in. float32 would carry bits that a 16-bit parameter then drops."""
         return self.params[0].dtype if self.param_sync_dtype == torch.float32 else self.param_sync_dtype
 
+    @property
+    def gather_bytes(self) -> list[int]:
+        """What new weights take up while they travel: this rank's, and all."""
+        return [size * self.wire_dtype.itemsize for size in (self.shard_size, self.bucket_size)]
+
     def new_shard(self, dtype: torch.dtype) -> Tensor:
         return torch.zeros(self.shard_size, dtype=dtype, device=self.device)
 

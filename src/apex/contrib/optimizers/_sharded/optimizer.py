@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apex._buckets import partition
 from apex._buckets.broadcast import broadcast_parameters
+from apex._mixed_precision.step import evaluated
 from apex._ops import gate
 from apex._ops.multi_tensor import Columns, TensorLists
 from apex.contrib.optimizers._sharded import on_first_use
@@ -38,6 +39,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._under_way: collections.deque[Gradients] = collections.deque()
         self._params_buckets: dict[int, ParameterBucket] = {}
         super().__init__(params, defaults)
+        self._shared.update(buckets=self._buckets, shards=[])
         self._broadcast_params()
         self._is_built = True
 
@@ -79,6 +81,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Where the state lives: with the parameters."""
         return next(iter(self._places), torch.empty(0)).device
 
+    @property
+    def _shared(self) -> dict[Any, Any]:
+        """`state`, which here also has the keys "step", "buckets" and "shards": this rank's share of each bucket."""
+        return self.state
+
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:
         return torch.zeros(1, dtype=torch.int32, device=self.device)
@@ -88,10 +95,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _begin_step(self, closure: Closure) -> Any:
         """Returns the closure's loss. Callers may have edited the groups, so they are checked at every step."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         for group in self.param_groups:
             check_options(group)
         return loss
@@ -102,7 +106,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Give a place to every trainable parameter that lacks one, in an order that is the same on all ranks."""
         raise NotImplementedError
 
-    def _init_state(self, bucket: StateBucket) -> Gradients:
+    def _init_state(self, bucket: StateBucket) -> tuple[Gradients, Any]:
+        """Also the bucket's entry in `state["shards"]`."""
         raise NotImplementedError
 
     # Buckets.
@@ -111,21 +116,31 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """In the order in which backward usually reaches them."""
         return [p for p in reversed(self._unplaced) if p.requires_grad]
 
-    def _place(self, params: Iterable[Tensor], dtypes: Dtypes, capacity: float) -> None:
-        """Put those of `params` that are ours, and have no place yet, into new buckets of `capacity` elements."""
-        fresh = [p for p in dict.fromkeys(params) if p in self._places and p not in self._slots]
+    def _new_buckets(self, params: Iterable[Tensor], dtypes: Dtypes, capacity: float) -> list[StateBucket]:
+        """Of `capacity` elements, for those of `params` that are ours and have no place yet. Changes nothing."""
+        fresh, buckets = (
+            [p for p in dict.fromkeys(params) if p in self._places and p not in self._slots],
+            [*self._buckets],
+        )
         if strays := {p.device for p in fresh} - {self.device}:
             raise ValueError(f"parameters are on {self.device} and on {strays.pop()}. Give each device an optimizer.")
         for members in partition(fresh, Tensor.numel, lambda p: p.dtype, capacity):
-            number, places = len(self._buckets), [self._places[p] for p in members]
-            offset = sum(bucket.bucket_size for bucket in self._buckets if bucket.dtypes() == dtypes)
-            bucket = StateBucket(number, members, places, dtypes, self._grid, offset)
+            offset = sum(bucket.bucket_size for bucket in buckets if bucket.dtypes() == dtypes)
+            places = [self._places[p] for p in members]
+            buckets.append(StateBucket(len(buckets), members, places, dtypes, self._grid, offset))
+        return buckets[len(self._buckets) :]
+
+    def _place(self, params: Iterable[Tensor], dtypes: Dtypes, capacity: float) -> None:
+        """Give them new buckets, and state."""
+        for bucket in self._new_buckets(params, dtypes, capacity):
             with torch.no_grad(), torch.inference_mode(False):
-                self._gradients.append(self._init_state(bucket))
-            self._buckets.append(bucket)
-            for slot, p in enumerate(members):
-                self._slots[p] = number, slot
+                gradients, shards = self._init_state(bucket)
+            for slot, p in enumerate(bucket.params):
+                self._slots[p] = len(self._buckets), slot
                 self.state[p]["fragments"] = [bucket.fragments[slot]]
+            self._buckets.append(bucket)
+            self._gradients.append(gradients)
+            self._shared["shards"].append(shards)
         self._unplaced = [p for p in self._unplaced if p not in self._slots]
 
     def _trainable_slots(self, bucket: StateBucket) -> dict[int, list[int]]:

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.torch_private import grad_scaler_scale, grad_scaler_stage, inverse_scale_of_caller, tell_grad_scaler
+from apex._mixed_precision import grad_scaler as edge
+from apex._mixed_precision.context import PLAIN, StepContext
 from apex.contrib.optimizers._sharded.accumulating import AccumulatingOptimizer
+from apex.contrib.optimizers._sharded.grid import Grid
+from apex.optimizers._base import Params
 from apex.optimizers._options import Group
 
 
@@ -15,22 +18,18 @@ class UnscalingOptimizer(AccumulatingOptimizer):
 
     _step_supports_amp_scaling = True
     _custom_amp_unscale_grads = True
-    _found_by_scaler: dict[torch.device, Tensor] | None = None  # during its `unscale_`, and not yet told to it
 
-    @property
-    def param_groups(self) -> list[Group]:
-        # `GradScaler.unscale_` looks for gradients here, and gives an optimizer no other sign that it was called.
-        if (inverse := inverse_scale_of_caller()) is not None:
-            self._found_by_scaler = self.unscale_grads(inverse)
-        return vars(self)["param_groups"]
+    def __init__(self, params: Params, defaults: Group, grid: Grid) -> None:
+        self._found_by_scaler: edge.Flags | None = None  # once its `unscale_` has come for the present gradients
+        super().__init__(params, defaults, grid)
+        edge.take_over_unscaling(self._unscale_for_scaler)
 
-    @param_groups.setter
-    def param_groups(self, groups: list[Group]) -> None:
-        vars(self)["param_groups"] = groups
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Clear all gradients. With `contiguous_grad_buffer` and not `set_to_none`, `.grad` is then the accumulator."""
+        super().zero_grad(set_to_none)
+        self._found_by_scaler = None
 
-    def unscale_grads(
-        self, *args: Any, inv_scale: Tensor | None = None, grad_scaler: Any = None
-    ) -> dict[torch.device, Tensor]:
+    def unscale_grads(self, *args: Any, inv_scale: Tensor | None = None, grad_scaler: Any = None) -> edge.Flags:
         """Have the step multiply gradients by `inv_scale`, or stand in for `grad_scaler.unscale_`.
 
         Returns {device: 1.0 if the gradients' norm is not finite, else 0.0}.
@@ -42,24 +41,35 @@ class UnscalingOptimizer(AccumulatingOptimizer):
         if grad_scaler is not None:
             if not grad_scaler.is_enabled():
                 return {self.device: torch.zeros((), dtype=torch.float32, device=self.device)}
-            if (stage := grad_scaler_stage(grad_scaler, self)) != "READY":
+            if (stage := edge.stage_of(grad_scaler, self)) != "READY":
                 done = "unscaled" if stage == "UNSCALED" else "stepped"
                 raise RuntimeError(f"this optimizer has already been {done} since the scaler's last update().")
-            inverse = 1 / grad_scaler_scale(grad_scaler)
-        self._found_by_scaler = None  # from an iteration that took no step
-        factor = inverse.reshape(()).to(self._grad_scale) if isinstance(inverse, Tensor) else inverse
-        self._grad_scale = self._grad_scale * factor
-        found = {self.device: (~self.grad_norm().isfinite()).float()}
+            inverse = 1 / edge.scale_of(grad_scaler)
+        found = {self.device: self._find_overflow()}
+        self._grad_scale = self._factor_after(inverse)
         if grad_scaler is not None:
-            tell_grad_scaler(grad_scaler, self, found)
+            edge.note_unscaled(grad_scaler, self, found)
         return found
 
-    def _overflow(self, grad_scaler: Any) -> Tensor | None:
-        """Whether the step is to be skipped, or None without a scaler. Unscales, unless that has been done."""
-        found, self._found_by_scaler = self._found_by_scaler, None
-        if grad_scaler is None or not grad_scaler.is_enabled():
-            return None
-        if grad_scaler_stage(grad_scaler, self) == "READY":
+    def _context(self, grad_scaler: Any) -> StepContext:
+        """What a scaler has left for the step to do."""
+
+        def find_overflow() -> Tensor:
             self._grad_norm = None  # it may be that of only some parameters
-            found = self.unscale_grads(grad_scaler=grad_scaler)
-        return tell_grad_scaler(grad_scaler, self, found)
+            return self._find_overflow()
+
+        return edge.completed(PLAIN, self, grad_scaler, find_overflow, self._found_by_scaler)
+
+    def _factor_after(self, inverse: Any) -> Tensor:
+        if inverse is None:
+            return self._grad_scale
+        return self._grad_scale * (inverse.reshape(()).to(self._grad_scale) if isinstance(inverse, Tensor) else inverse)
+
+    def _find_overflow(self) -> Tensor:
+        return (~self.grad_norm().isfinite()).float()
+
+    def _unscale_for_scaler(self, inverse: Tensor, only_checks: bool) -> edge.Flags:
+        if only_checks:
+            return {self.device: self._find_overflow()}
+        self._found_by_scaler = self.unscale_grads(inverse)
+        return self._found_by_scaler

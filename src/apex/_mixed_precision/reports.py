@@ -1,9 +1,9 @@
-"""Tells the user about skipped steps once their flags have reached the host, without ever waiting for them."""
+"""Tells the user about skipped steps and lost updates once the figures have reached the host, without waiting."""
 
 import atexit
 import collections
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,16 +16,15 @@ _pending: collections.deque[tuple[torch.cuda.Event, Tensor, Report]] = collectio
 _lock = threading.RLock()
 
 
-def report_when_known(values: Sequence[Tensor], report: Report) -> None:
-    """Call `report` with the present values of these 0-dim tensors. Steps replayed from a CUDA graph go unreported."""
-    device = values[0].device
+def report_when_known(values: Tensor, report: Report) -> None:
+    """Call `report` with the present values of this vector. Steps replayed from a CUDA graph go unreported."""
+    device = values.device
     if is_capturing(device):
         return
-    together = torch.stack([value.to(device) for value in values])
     if device.type != "cuda":
-        report(together.tolist())
+        report(values.tolist())
         return
-    on_host, arrived = together.to("cpu", non_blocking=True), torch.cuda.Event()
+    on_host, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
     arrived.record(torch.cuda.current_stream(device))
     _pending.append((arrived, on_host, report))
     deliver(wait=False)

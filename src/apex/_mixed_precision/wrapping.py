@@ -1,8 +1,44 @@
-"""The base of classes that wrap an optimizer, and which optimizers they can take."""
+"""Standing between a caller and an optimizer: in one of its methods, or as an object around it."""
 
+import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from apex._mixed_precision.groups import MODEL_OF, MasteredGroups
+
+Method = Callable[..., Any]
+
+
+def wrap_method(optimizer: Any, name: str, handler: Method) -> None:
+    """On this instance, a call of the method becomes `handler(optimizer, the method as it was, *args, **kwargs)`.
+
+    It stays a bound method with the same attributes and signature, since schedulers and GradScaler read those.
+    """
+    plain = getattr(optimizer, name)
+
+    @functools.wraps(getattr(plain, "__func__", plain))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(self, plain, *args, **kwargs)
+
+    setattr(optimizer, name, types.MethodType(method, optimizer))
+
+
+def is_unwrapped(optimizer: Any, step: Any) -> bool:
+    """Whether `step` is the class's own, as opposed to someone's wrapper that may do more. A scheduler's does not."""
+    function = step.__wrapped__ if getattr(step, "_wrapped_by_lr_sched", False) else getattr(step, "__func__", None)
+    return function is type(optimizer).step
+
+
+def split_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Callable[[Any], tuple[Any, Any]]]:
+    """The closure among a step's arguments, or None; and what gives those arguments with another in its place."""
+    if args and callable(args[0]):
+        return args[0], lambda other: ((other, *args[1:]), kwargs)
+    if callable(kwargs.get("closure")):
+        return kwargs["closure"], lambda other: (args, {**kwargs, "closure": other})
+    return None, lambda other: (args, kwargs)
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
@@ -11,13 +47,12 @@ class OptimizerWrapper(torch.optim.Optimizer):
     _inner_name = "optimizer"  # the attribute that holds it
     # Whatever the inner optimizer can do, `found_inf` set on the wrapper would not reach it.
     _step_supports_amp_scaling = False
-    _skips_on_device = False
 
     def __init__(self, inner: Any) -> None:
         if not hasattr(inner, "param_groups"):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, but was given a {type(inner).__name__}.")
         if getattr(type(self), "_scales_the_loss", False):
-            _claim_for_fp16_optimizer(inner)
+            check_unclaimed(inner)
         setattr(self, self._inner_name, inner)
 
     @property
@@ -67,6 +102,13 @@ class OptimizerWrapper(torch.optim.Optimizer):
         return repr(self._inner)
 
 
+def before_step(optimizer: Any) -> None:
+    """For a wrapper that reads the groups: have them hold the weights and gradients that its step will use."""
+    groups = getattr(optimizer, "_amp_stash", None) or getattr(optimizer, "_groups", None)
+    if isinstance(groups, MasteredGroups):
+        groups.before_step()
+
+
 def refuse_sharded(optimizer: Any, user: str, advice: str) -> None:
     """For a `user` that works on `.grad`, where a sharded optimizer leaves nothing, or only this rank's."""
     if getattr(optimizer, "_reduces_gradients", False):
@@ -78,16 +120,14 @@ def refuse_sharded(optimizer: Any, user: str, advice: str) -> None:
 
 def belongs_to_fp16_optimizer(optimizer: Any) -> bool:
     """Whether it is one, or one has put masters in the place of its parameters."""
-    params = {p for group in optimizer.param_groups for p in group["params"]}
-    holds_masters = not params.issuperset(getattr(optimizer, "_params_before_masters", ()))
-    return holds_masters or getattr(optimizer, "_scales_the_loss", False)
+    holds_masters = any(p in MODEL_OF for group in optimizer.param_groups for p in group["params"])
+    return getattr(optimizer, "_scales_the_loss", False) or (holds_masters and not hasattr(optimizer, "_amp_stash"))
 
 
-def _claim_for_fp16_optimizer(optimizer: Any) -> None:
+def check_unclaimed(optimizer: Any) -> None:
     """Refuse an optimizer whose gradients or masters someone else looks after: no update would reach the model."""
     if hasattr(optimizer, "_amp_stash"):
         raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
     refuse_sharded(optimizer, "FP16_Optimizer", "Leave it unwrapped, and scale the loss with torch.amp.GradScaler.")
     if belongs_to_fp16_optimizer(optimizer):
         raise RuntimeError("this optimizer is already an FP16_Optimizer, or inside one. Wrap a new optimizer.")
-    optimizer._params_before_masters = [p for group in optimizer.param_groups for p in group["params"]]

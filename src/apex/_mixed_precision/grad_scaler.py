@@ -1,0 +1,121 @@
+"""The edge towards `torch.amp.GradScaler`: its attributes and private records become a context, and the reverse."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._mixed_precision.context import StepContext
+from apex._mixed_precision.wrapping import Method, is_unwrapped
+
+Flags = dict[torch.device, Tensor]
+_FLAGS = "found_inf_per_device"
+
+# For each optimizer that holds its gradients itself: its method that stands in for the scaler's pass over `.grad`.
+_unscalers: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
+
+
+def completed(
+    context: StepContext, optimizer: Any, scaler: Any, find_overflow: Callable[[], Tensor], found: Flags | None = None
+) -> StepContext:
+    """`context` and what a scaler has handed over: by passing itself to `step`, or by setting two attributes.
+
+    `found` is the result of an `unscale_` that the optimizer knows of, whichever object the scaler was given.
+    """
+    if scaler is None or not scaler.is_enabled():
+        scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    else:
+        scale = None if found else scale_left(scaler, optimizer)
+        record = _record(scaler, optimizer)
+        if record["stage"].name == "READY" or not record[_FLAGS]:
+            record[_FLAGS] = found or {(flag := find_overflow()).device: flag}
+        first, *others = record[_FLAGS].values()
+        overflow = sum((flag.to(first.device) for flag in others), first)
+    return context.scaled(None if scale is None else 1 / scale).skipped_by(overflow)
+
+
+def scale_left(scaler: Any, optimizer: Any) -> Tensor | None:
+    """The scale that the gradients still carry, or None after `unscale_`."""
+    records = scaler._per_optimizer_states
+    stages = {record["stage"].name for record in records.values()}
+    # The scaler knows optimizers by their ids, and makes a record before it calls `step`.
+    if id(optimizer) not in records and "UNSCALED" in stages and "READY" not in stages:
+        raise RuntimeError(
+            f"this {type(optimizer).__name__} cannot tell whether its gradients have been unscaled, since the "
+            "GradScaler was given a wrapper of it. Pass the optimizer itself to unscale_ and step."
+        )
+    return scale_of(scaler) if stage_of(scaler, optimizer) == "READY" else None
+
+
+def scale_of(scaler: Any) -> Tensor:
+    return scaler._check_scale_growth_tracker("unscale_")[0]
+
+
+def stage_of(scaler: Any, optimizer: Any) -> str:
+    """One of READY, UNSCALED and STEPPED."""
+    return _record(scaler, optimizer)["stage"].name
+
+
+def note_unscaled(scaler: Any, optimizer: Any, found: Flags) -> None:
+    record = _record(scaler, optimizer)
+    record["stage"], record[_FLAGS] = type(record["stage"]).UNSCALED, found
+
+
+def take_over_unscaling(unscale: Callable[[Tensor, bool], Flags]) -> None:
+    """Have every GradScaler call this method of an optimizer, where it would look for that optimizer's `.grad`.
+
+    It gets the factor, and whether the scaler only wants to check. PyTorch has no hook for this, so the first call
+    extends the scaler's class. Other optimizers see no difference.
+    """
+    _extend_grad_scaler()
+    _unscalers[unscale.__self__] = weakref.WeakMethod(unscale)  # type: ignore[attr-defined]
+
+
+def obeys_found_inf(optimizer: Any, step: Method) -> bool:
+    """Whether it skips by the attribute `found_inf`, as PyTorch's `fused=True` optimizers do."""
+    if not getattr(optimizer, "_step_supports_amp_scaling", False) or not is_unwrapped(optimizer, step):
+        return False
+    groups = optimizer.param_groups
+    if not all(group.get("fused", True) for group in groups):
+        return False
+    if isinstance(optimizer, torch.optim.SGD):  # a skipped first step would leave its momentum uninitialised
+        moving = (p for group in groups if group["momentum"] for p in group["params"] if p.grad is not None)
+        return all(optimizer.state.get(p, {}).get("momentum_buffer") is not None for p in moving)
+    is_pytorchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    return is_pytorchs or "grad_scaler" not in inspect.signature(type(optimizer).step).parameters
+
+
+@contextlib.contextmanager
+def found_inf_on(optimizer: Any, overflow: Tensor | None) -> Iterator[None]:
+    if overflow is None:
+        yield
+        return
+    optimizer.found_inf, optimizer.grad_scale = overflow, None
+    try:
+        yield
+    finally:
+        del optimizer.found_inf, optimizer.grad_scale
+
+
+def _record(scaler: Any, optimizer: Any) -> dict[str, Any]:
+    return scaler._per_optimizer_states[id(optimizer)]
+
+
+@functools.cache
+def _extend_grad_scaler() -> None:
+    plain = torch.amp.GradScaler._unscale_grads_
+
+    @functools.wraps(plain)
+    def unscale_grads(scaler: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Flags:
+        for owner, method in _unscalers.items():
+            # A wrapper or proxy is another object, but shows the same groups.
+            if any(group is owner.param_groups[0] for group in optimizer.param_groups) and (unscale := method()):
+                return unscale(inv_scale, allow_fp16)
+        return plain(scaler, optimizer, inv_scale, found_inf, allow_fp16)
+
+    torch.amp.GradScaler._unscale_grads_ = unscale_grads  # type: ignore[method-assign, assignment]

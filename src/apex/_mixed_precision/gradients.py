@@ -1,0 +1,171 @@
+"""Scaling and unscaling the gradients of parameters, of whatever kind an optimizer accepts."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._flat import flat_views
+from apex._ops import scaling
+from apex._ops.multi_tensor import Plan, Scalar, TensorLists
+from apex._ops.precision import HALF_DTYPES
+from apex._ops.torch_private import versions
+
+_TRAITS = operator.attrgetter("layout", "requires_grad", "dtype")
+
+
+def of(params: Sequence[Tensor]) -> list[Any]:
+    return [p.grad for p in params]
+
+
+def assign(params: Sequence[Tensor], grads: Sequence[Any]) -> None:
+    for p, grad in zip(params, grads):
+        p.grad = grad
+
+
+def are_ordinary(grads: Sequence[Any]) -> bool:
+    """None is missing, sparse, complex, sharded or part of a graph. Those take PyTorch's operators, one at a time."""
+    return set(map(type, grads)) <= {Tensor} and all(
+        layout is torch.strided and not (has_graph or dtype.is_complex)
+        for layout, has_graph, dtype in set(map(_TRAITS, grads))
+    )
+
+
+def is_ordinary(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.layout is torch.strided and not grad.requires_grad and not grad.is_complex()
+
+
+def unscale(
+    plan: Plan, params: list[Tensor], owners: list[Tensor], earlier: Sequence[Any], inverse: Scalar, flag: Tensor | None
+) -> None:
+    """owner.grad ← earlier + p.grad·inverse, where `owners` are `params` themselves or their masters.
+
+    `earlier` may be empty, and hold None. Sets `flag` if p.grad is not finite.
+    """
+    grads, is_in_place = of(params), owners is params
+    if any(before is not None for before in earlier) or not are_ordinary(grads):
+        alone, added = [], []
+        for owner, grad, before in zip(owners, grads, earlier or [None] * len(grads)):
+            if grad is None:
+                plan.then(setattr, owner, "grad", before)
+            elif not is_ordinary(grad) or (before is not None and not is_ordinary(before)):
+                plan.then(setattr, owner, "grad", _sum(before, _multiplied(grad, inverse, flag).to(owner.dtype)))
+            elif before is None:
+                alone.append((owner, grad))
+            else:
+                added.append((grad, before, grad if is_in_place else before))
+        if added:
+            x, y, out = zip(*added)
+            scaling.axpby(x, y, out, inverse, 1.0, flag, (True, False), plan)
+        owners, grads = [owner for owner, _ in alone], [grad for _, grad in alone]
+    if grads:
+        targets = grads if is_in_place else list(map(torch.empty_like, owners))
+        scaling.scale(grads, targets, inverse, flag, plan)
+        if not is_in_place:
+            plan.then(assign, owners, targets)
+
+
+def rescale(plan: Plan, params: Sequence[Tensor], factor: Scalar, drop_nonfinite: Scalar = 0.0) -> None:
+    """p.grad ← p.grad·factor."""
+    ordinary = []
+    for p, grad in zip(params, of(params)):
+        if grad is not None:
+            if is_ordinary(grad):
+                ordinary.append(grad)
+            else:
+                plan.then(setattr, p, "grad", _multiplied(grad, factor, None).to(grad.dtype))
+    if ordinary:
+        scaling.rescale(ordinary, factor, drop_nonfinite, plan=plan)
+
+
+def clear(params: Sequence[Tensor], to_none: bool = True) -> None:
+    kept = []
+    for p in params:
+        if to_none:
+            p.grad = None
+        elif (grad := p.grad) is not None:
+            if is_ordinary(grad):
+                kept.append(grad)
+            else:
+                p.grad = grad.detach().zero_()
+    if kept:
+        torch._foreach_zero_(kept)
+
+
+class Witness:
+    """Notices `model.zero_grad()`, which cannot reach gradients that are kept away from these parameters."""
+
+    def __init__(self, params: Sequence[Tensor] = ()) -> None:
+        """Each must have a gradient."""
+        self.params, self._seen = params, _fingerprints(of(params))
+
+    def find_cleared(self) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """Those whose gradients were dropped; those whose gradients were written; and 0 if these are now all zeros."""
+        grads = of(self.params)
+        if list(map(id, grads)) == self._seen[0] and versions(grads) == self._seen[1]:
+            return [], [], None
+        dropped, written = [], []
+        for p, grad, *seen in zip(self.params, grads, *self._seen):
+            if grad is None:
+                dropped.append(p)
+            elif [id(grad), *versions([grad])] != seen:
+                written.append(p)
+        return dropped, written, _largest(of(written)) if written else None
+
+
+def zero_unless(grads: Sequence[Any], skip: Tensor) -> None:
+    ordinary = [grad for grad in grads if grad is not None and is_ordinary(grad)]
+    scaling.rescale(ordinary, 0.0, drop_nonfinite=1.0, skip=skip)
+    for grad in grads:
+        if grad is not None and not is_ordinary(grad) and not skip.item():
+            grad.detach().zero_()
+
+
+def has_nonfinite(grads: Sequence[Tensor]) -> bool:
+    if not grads:
+        return False
+    flag = torch.zeros(1, dtype=torch.int32, device=grads[0].device)
+    scaling.flag_nonfinite([grad for grad in grads if is_ordinary(grad)], flag)
+    for grad in grads:
+        if not is_ordinary(grad):
+            _multiplied(grad.detach(), 1.0, flag)
+    return bool(flag.item())
+
+
+def flatten_into(flat: Tensor, params: Sequence[Tensor]) -> None:
+    """Fill `flat` with the gradients end to end, with zeros for those that are missing."""
+    sources, targets = [], []
+    for p, view in zip(params, flat_views(flat, params)):
+        if p.grad is None:
+            view.zero_()
+        else:
+            sources.append(p.grad.to_dense())
+            targets.append(view)
+    scaling.scale(sources, targets, 1.0)
+
+
+def _fingerprints(grads: list[Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(id, grads)), versions(grads)
+
+
+def _largest(grads: list[Tensor]) -> Tensor:
+    values = [(grad.coalesce().values() if grad.is_sparse else grad).detach() for grad in grads]
+    return TensorLists([values]).apply(scaling.PEAK, 1.0, total=True).total
+
+
+def _multiplied(grad: Any, factor: Scalar, flag: Tensor | None) -> Tensor:
+    grad = grad.float() if grad.dtype in HALF_DTYPES else grad
+    grad = grad.coalesce() if grad.is_sparse else grad
+    if flag is not None:
+        bad = (~(grad if grad.layout is torch.strided else grad.values()).isfinite()).sum()
+        bad = bad.full_tensor() if hasattr(bad, "full_tensor") else bad  # a DTensor's shards must agree
+        flag.masked_fill_(bad.to(flag.device) != 0, 1)
+    return grad * (factor.to(grad.device) if isinstance(factor, Tensor) else factor)
+
+
+def _sum(before: Tensor | None, new: Tensor) -> Tensor:
+    if before is None:
+        return new
+    return before + new if before.layout is torch.strided else new + before  # only the second may be sparse

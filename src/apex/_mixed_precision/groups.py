@@ -1,0 +1,187 @@
+"""An optimizer's parameter groups, with masters in the place of 16-bit parameters."""
+
+import collections
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from apex._mixed_precision import gradients
+from apex._mixed_precision.checkpoints import MASTER
+from apex._mixed_precision.masters import Masters, are_same, widened
+from apex._ops.precision import HALF_DTYPES
+
+# For as long as a master lives, also while a caller has taken it out of its group.
+MODEL_OF: Any = WeakIdKeyDictionary()
+
+
+class MasteredGroups:
+    """Puts masters in the place of an optimizer's 16-bit parameters, and lists both under Apex's names.
+
+    The members of a `family` have one master for a parameter that they share, as they would have one float32 parameter.
+    """
+
+    def __init__(self, optimizer: Any, use_masters: bool, family: list[Any] | None = None) -> None:
+        self.optimizer, self.use_masters = optimizer, use_masters
+        self.masters = Masters()
+        self.plain: list[Tensor] = []  # the parameters that the optimizer updates directly
+        self.shared: set[int] = set()  # the ids of those in its groups that are also in another member's
+        self._listed: list[Tensor] = []
+        self._hidden: dict[Tensor, Tensor] = {}  # earlier gradients of plain ones, put aside while new ones arrive
+        self._witness = gradients.Witness()
+        self._family = [] if family is None else family  # weak references
+        self._family.append(weakref.ref(self))
+
+    @property
+    def sharers(self) -> list[Any]:
+        """The members that share any parameter, in the family's order, if this is one of them."""
+        return [member for member in self._members() if member.shared] if self.shared else []
+
+    @property
+    def device(self) -> torch.device | None:
+        """That of the first parameter. Its master may not have followed it there yet."""
+        first = next((group["params"][0] for group in self.optimizer.param_groups if group["params"]), None)
+        model = self.masters.models_of([first])[0] if first is not None else None
+        return None if first is None else (first if model is None else model).device
+
+    def adopt(self) -> None:
+        """Take in any change to `param_groups`, and any parameter that has come to need a master."""
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        listed = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        if are_same(listed, self._listed) and not (self.use_masters and any(map(self._needs_master, self.plain))):
+            return
+        wanting = {id(p): p for p in listed if self.use_masters and p not in MODEL_OF and self._needs_master(p)}
+        in_use = [*state, *(master for member in self._members() for master in member.masters.masters)]
+        known = {id(MODEL_OF[master]): master for master in in_use if master in MODEL_OF}
+        masters = {key: known[key] if key in known else _new_master(p, state.get(p)) for key, p in wanting.items()}
+        states = {key: _widened_state(state[p]) for key, p in wanting.items() if p in state}
+        for key, widened_entries in states.items():
+            entry = state[masters[key]] = state.pop(wanting[key])
+            entry.update(widened_entries)
+            entry.pop(MASTER, None)
+        MODEL_OF.update((masters[key], p) for key, p in wanting.items())
+        for group in groups if masters else ():
+            group["params"][:] = [masters.get(id(p), p) for p in group["params"]]
+        self._list([masters.get(id(p), p) for p in listed])
+
+    def take_over(self, masters: Masters) -> None:
+        """Of a copied optimizer, whose groups hold them already."""
+        self.masters = masters
+        MODEL_OF.update(zip(masters.masters, masters.models))
+
+    def before_step(self) -> None:
+        """Leave the groups with the weights and the gradients that a step is to use."""
+        self.adopt()
+        self.drop_cleared()
+        self.masters.settle()
+
+    def forget(self, to_none: bool) -> None:
+        """The gradients that the optimizer's own `zero_grad` cannot reach."""
+        self._hidden, self._witness = {}, gradients.Witness()
+        gradients.clear(self.masters.models, to_none)
+
+    def watch(self) -> None:
+        """Remember the model's gradients, wherever others are kept apart from them."""
+        self._witness = gradients.Witness()
+        watched = [p for p, grad in zip(self.masters.models, gradients.of(self.masters.masters)) if grad is not None]
+        watched += self._hidden
+        for p, grad in zip(watched, gradients.of(watched)):
+            if grad is None:  # the last backward pass did not reach it
+                p.grad = torch.zeros_like(p)
+        self._witness = gradients.Witness(watched)
+
+    def drop_cleared(self) -> None:
+        """Do to the gradients that are kept apart what `model.zero_grad()` has done to the model's."""
+        dropped, written, largest = self._witness.find_cleared()
+        if dropped or written:
+            master_of = dict(zip(self.masters.models, self.masters.masters))
+            gradients.clear([master_of[p] for p in dropped if p in master_of])
+            for p in dropped:
+                self._hidden.pop(p, None)
+            if largest is not None:
+                apart = [master_of[p].grad if p in master_of else self._hidden.get(p) for p in written]
+                gradients.zero_unless(apart, largest)
+            self._witness = gradients.Witness([p for p in self._witness.params if p.grad is not None])
+
+    def check_new(self, group: Any) -> None:
+        """The optimizer's own check for repeated parameters sees only their masters."""
+        self.adopt()
+        params = group.get("params") if isinstance(group, dict) else None
+        if params is not None and not isinstance(params, (Tensor, set)):
+            params = group["params"] = list(params)
+        named = [params] if isinstance(params, Tensor) else params or ()
+        if not set(self.masters.models).isdisjoint(p[1] if isinstance(p, tuple) else p for p in named):
+            raise ValueError("some parameters appear in more than one parameter group.")
+
+    def _needs_master(self, parameter: Tensor) -> bool:
+        return parameter.dtype in HALF_DTYPES and parameter.requires_grad
+
+    def _list(self, listed: list[Tensor]) -> None:
+        distinct = list(dict.fromkeys(listed))
+        owners = [p for p in distinct if p in MODEL_OF]
+        self.masters.track([MODEL_OF[master] for master in owners], owners)
+        self._listed, self.plain = listed, [p for p in distinct if p not in MODEL_OF]
+        held = {member: set(map(id, member._listed)) for member in self._members()}
+        holders = collections.Counter(itertools.chain.from_iterable(held.values()))
+        for member, keys in held.items():
+            member.shared = {key for key in keys if holders[key] > 1}
+
+    def _members(self) -> list[Any]:
+        return [member for reference in self._family if (member := reference()) is not None]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Optimizers that share parameters are copied together."""
+        names = ("optimizer", "use_masters", "masters", "_listed")
+        return {**{name: getattr(self, name) for name in names}, "sharers": self.sharers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The optimizer, and the other members, may still be empty."""
+        family = next((member._family for member in state.get("sharers", ()) if hasattr(member, "_family")), None)
+        MasteredGroups.__init__(self, state["optimizer"], state["use_masters"], family)
+        self.take_over(state["masters"])
+        self._list(state["_listed"])
+
+    # The lists that callers read, under NVIDIA Apex's names.
+
+    @property
+    def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
+        lists = [group["params"] for group in self.optimizer.param_groups]
+        return [[p for p, model in zip(its, self.masters.models_of(its)) if model is not None] for its in lists]
+
+    @property
+    def fp16_groups(self) -> list[list[Tensor]]:
+        return list(map(self.masters.models_of, self.fp32_from_fp16_groups))
+
+    @property
+    def fp32_from_fp32_groups(self) -> list[list[Tensor]]:
+        plain = set(self.all_fp32_params)
+        return [[p for p in group["params"] if p in plain] for group in self.optimizer.param_groups]
+
+    @property
+    def all_fp16_params(self) -> list[Tensor]:
+        return self.masters.models if self.use_masters else [p for p in self.plain if p.dtype in HALF_DTYPES]
+
+    @property
+    def all_fp32_from_fp16_params(self) -> list[Tensor]:
+        return self.masters.masters
+
+    @property
+    def all_fp32_params(self) -> list[Tensor]:
+        return [p for p in self.plain if p.dtype not in HALF_DTYPES]
+
+    @property
+    def all_fp32_from_fp32_params(self) -> list[Tensor]:
+        return [p for p in self.all_fp32_params if p.requires_grad]
+
+
+def _new_master(parameter: Tensor, state: Any) -> Tensor:
+    """A Parameter, so that a module can hold it. The optimizer may already have a master of its own."""
+    own = state.get(MASTER) if isinstance(state, dict) else None
+    return nn.Parameter(widened(parameter) if own is None else own)
+
+
+def _widened_state(entry: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.float() for name, value in entry.items() if getattr(value, "dtype", None) in HALF_DTYPES}

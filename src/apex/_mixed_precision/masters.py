@@ -1,0 +1,180 @@
+"""float32 masters of a model's parameters: the one set behind amp, the FP16_Optimizers and `master_weights=True`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops import scaling
+from apex._ops.multi_tensor.shards import local_part
+from apex._ops.precision import compute_dtype
+from apex._ops.torch_private import versions
+
+Fingerprints = tuple[list[Any], list[Any]]
+
+
+class Masters:
+    """The model is the truth, and a master only adds low bits to it.
+
+    A step begins with `settle`: wherever a master does not round to its parameter, it takes the parameter's value. So
+    the model and the masters can be loaded in either order, and a write to the model is never undone. Fingerprints
+    spare that pass for parameters that nobody has written since the last step.
+    """
+
+    def __init__(self) -> None:
+        self.models: list[Tensor] = []
+        self.masters: list[Tensor] = []
+        # By the id of the master, since a tensor hashes in Python.
+        self._model_of: dict[int, Tensor] = {}
+        self._displaced: dict[int, Tensor] = {}  # what `follow_model` has overwritten, until the next step
+        self._unstepped: set[int] = set()  # new or loaded: for these, writes that leave no fingerprint count too
+        self._seen: Fingerprints = ([], [])
+
+    def track(self, models: list[Tensor], masters: list[Tensor]) -> None:
+        """Hold these pairs from now on, and let go of all others."""
+        if are_same(models, self.models) and are_same(masters, self.masters):
+            return
+        before = {(id(p), id(master)): marks for p, master, *marks in zip(self.models, self.masters, *self._seen)}
+        self._seen, stepped = fingerprints(models), set()
+        for index, (p, master) in enumerate(zip(models, masters)):
+            if marks := before.get((id(p), id(master))):
+                self._seen[0][index], self._seen[1][index] = marks
+                stepped.add(id(master))
+        self._model_of = dict(zip(map(id, masters), models))
+        self._unstepped = self._model_of.keys() - (stepped - self._unstepped)
+        self._displaced = {key: value for key, value in self._displaced.items() if key in stepped}
+        self.models, self.masters = models, masters
+
+    def models_of(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """The parameter behind each, or None for one that is no master."""
+        return list(map(self._model_of.get, map(id, tensors)))
+
+    def follow_model(self, closely: bool = False) -> None:
+        """Show writes to the model in the masters. The next step runs as if this had not been called.
+
+        `closely` also looks for what loaders and broadcasts have written through `.data`.
+        """
+        self._reconcile(self._unstepped if closely else set(), keeps_displaced=True)
+
+    def before_backward(self) -> None:
+        """Weights may be perturbed for this pass and then restored. Before a first step, room matters more."""
+        if self._unstepped:
+            self.settle()
+        else:
+            self.follow_model()
+
+    def settle(self) -> None:
+        """Take in all writes to the model, for good."""
+        self._reconcile(self._unstepped, keeps_displaced=False)
+        self._displaced = {}
+
+    def value_of(self, master: Tensor) -> Tensor:
+        """What the next step will start from, where it fits the model. This is what a checkpoint holds."""
+        displaced, model = self._displaced.get(id(master)), self._model_of[id(master)]
+        if displaced is None or (displaced.shape, master.device) != (model.shape, model.device):
+            return master.detach()
+        own, plain = local_part(master), local_part(model)
+        was_written = (own.to(plain.dtype) == plain) & (own != plain)
+        local_part(value := torch.empty_like(master)).copy_(own.where(was_written, local_part(displaced)))
+        return value
+
+    def move_to_models(self) -> None:
+        """Put each master on its parameter's device."""
+        for model, master in zip(self.models, self.masters):
+            if master.device != model.device and master.shape == model.shape:
+                _replace_data(master, master.detach().to(model.device))
+
+    def load(self, saved: Sequence[Tensor | None]) -> None:
+        """Restore the masters from checked values. One without a value keeps the low bits that fit the model."""
+        for model, master, value in zip(self.models, self.masters, saved, strict=True):
+            if value is not None and value.shape == master.shape:
+                master.detach().copy_(value.detach())
+            else:
+                _fit(master, self.value_of(master), model)
+        self.note_loaded()
+
+    def note_loaded(self) -> None:
+        self._displaced, self._unstepped = {}, set(self._model_of)
+        self._seen = [None] * len(self.models), [None] * len(self.models)
+
+    def copy_to_model(self) -> None:
+        scaling.copy(self.masters, self.models)
+        self.note_copied()
+
+    def note_copied(self) -> None:
+        """Call after rounding the masters into the model, so that this is not taken for someone else's write."""
+        self._seen, self._displaced, self._unstepped = fingerprints(self.models), {}, set()
+
+    def _reconcile(self, regardless: set[int], keeps_displaced: bool) -> None:
+        now = fingerprints(self.models)
+        if now == self._seen and not regardless:
+            return
+        for model, master, marks, seen in zip(self.models, self.masters, zip(*now), zip(*self._seen)):
+            if marks != seen or id(master) in regardless:
+                value = self.value_of(master)
+                if keeps_displaced:
+                    value = self._displaced[id(master)] = value.to(model.device, copy=True)
+                _fit(master, value, model)
+        self._seen = now
+
+    def __getstate__(self) -> dict[str, Any]:
+        marks = zip(self.masters, zip(*fingerprints(self.models)), zip(*self._seen))
+        return {
+            "models": self.models,
+            "masters": self.masters,
+            "_loaded": {
+                master: self._displaced[id(master)] for master in self.masters if id(master) in self._displaced
+            },
+            "settled": [now == seen and id(master) not in self._unstepped for master, now, seen in marks],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Masters.__init__(self)
+        self.track(state["models"], state["masters"])
+        self._displaced = {id(master): value for master, value in state["_loaded"].items()}
+        for index, master in enumerate(self.masters):
+            if "settled" in state and state["settled"][index]:
+                self._unstepped.remove(id(master))
+            else:
+                self._seen[0][index] = None
+
+
+def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> Fingerprints:
+    """They change when a tensor is replaced or written, other than through `.data`."""
+    return versions(tensors), list(map(Tensor.data_ptr, tensors))
+
+
+def widened(parameter: Tensor) -> Tensor:
+    return parameter.detach().to(compute_dtype(parameter), copy=True)
+
+
+def widened_flat(params: Sequence[Tensor]) -> Tensor:
+    """The parameters end to end, each in row-major order."""
+    dtype = compute_dtype(*params)
+    return torch.cat([p.detach().reshape(-1).to(dtype) for p in params]) if params else torch.empty(0, dtype=dtype)
+
+
+def _fit(master: Tensor, candidate: Tensor, model: Tensor) -> None:
+    """Give `master` each element of `candidate` that rounds to the model's, and the model's for the others."""
+    if candidate.shape != model.shape:  # the parameter's `.data` was replaced
+        _replace_data(master, model.detach().to(master.dtype, copy=True))
+        return
+    plain, wide = local_part(model), local_part(candidate).to(model.device)
+    value = wide.where(wide.to(plain.dtype) == plain, plain)
+    if (master.shape, master.device) == (model.shape, model.device):
+        local_part(master).copy_(value)
+    else:
+        _replace_data(master, torch.empty_like(model, dtype=master.dtype).copy_(value))
+
+
+def _replace_data(master: Tensor, data: Tensor) -> None:
+    grad = master.grad
+    grad = grad.to(data.device) if grad is not None and grad.shape == data.shape else None
+    master.grad, master.data = None, data
+    master.grad = grad

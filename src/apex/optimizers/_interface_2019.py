@@ -1,0 +1,86 @@
+"""The interface of 2019: a `step` that is handed its gradients and outputs, and the Adam of that year."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from apex._mixed_precision.context import StepContext
+from apex._mixed_precision.scaler import inverse_of
+from apex._ops import scaling
+from apex._ops.clipping import clipped_factor
+from apex._ops.updates.adam import adam_2019
+from apex._ops.updates.moments import Moments
+from apex.optimizers._batches import Rows
+from apex.optimizers._options import Group
+from apex.optimizers._step import Step
+
+
+def with_scale(context: StepContext, scale: Any) -> StepContext:
+    return context.scaled(None if scale is None else inverse_of(scale))
+
+
+def per_group(name: str, tensors: Iterable[Any] | None, groups: list[Group]) -> list[Any]:
+    """`grads` or `output_params`, which is None, flat or nested, as one list (or None) for each group."""
+    if tensors is None:
+        return [None] * len(groups)
+    items = list(tensors)
+    is_nested = any(item is not None and not isinstance(item, Tensor) for item in items)
+    lists = [None if item is None else list(item) for item in items] if is_nested else [items]
+    sizes = [len(group["params"]) for group in groups]
+    if len(lists) != len(groups) or any(given is not None and len(given) != n for given, n in zip(lists, sizes)):
+        found = [None if given is None else len(given) for given in lists]
+        raise ValueError(f"{name} has lists of lengths {found}, but the parameter groups have {sizes}.")
+    return lists
+
+
+class Adam2019:
+    """An update rule that counts steps for each parameter, and clips each group by its own norm."""
+
+    def __init__(self, optimizer: Any, grad_norms: Any) -> None:
+        self._optimizer, groups = optimizer, optimizer.param_groups
+        self._norms = [None] * len(groups) if grad_norms is None else list(grad_norms)
+        if len(self._norms) != len(groups):
+            raise ValueError(f"grad_norms has {len(self._norms)} entries, but there are {len(groups)} groups.")
+
+    def _labels(self, rows: Rows) -> Sequence[Hashable]:
+        """Counts that live on the device are tensors, which parameters share and which hash by identity."""
+        fallback = rows.group.get("step", 0)  # for state that the modern rule made
+        is_new = rows.is_new or [False] * len(rows.states)
+        return [state.get("step", 0 if new else fallback) for state, new in zip(rows.states, is_new)]
+
+    def _update(self, step: Step) -> None:
+        self._part_idle_counts(step)
+        for number, members in itertools.groupby(step.batches, lambda batch: batch.number):
+            batches, group, factor = list(members), self._optimizer.param_groups[number], step.factor
+            if (limit := group.get("max_grad_norm") or 0) > 0:
+                given = self._norms[number]
+                norm = scaling.total_norm([batch.lists for batch in batches]) if given is None else given
+                factor = clipped_factor(factor, norm, limit)
+            for batch in batches:
+                count = step.advanced(batch.label, group["bias_correction"])
+                step.plan.then(self._store, batch.params, count)
+                moments = Moments.of(
+                    group["betas"], count, group["bias_correction"], True, group.get("maximize", False)
+                )
+                options = (group["lr"], group["eps"], group["weight_decay"], self._optimizer.eps_inside_sqrt)
+                adam_2019(batch.lists, moments, *options, factor, step.skip, step.plan)
+        for group in self._optimizer.param_groups:
+            if "step" in group:  # the modern rule has run too, or a checkpoint brought its count
+                step.plan.then(group.__setitem__, "step", step.advanced(group["step"], False))
+
+    def _part_idle_counts(self, step: Step) -> None:
+        """A parameter without a gradient gets a copy of any count that is about to advance."""
+        shared = [batch.label for batch in step.batches] + [group.get("step") for group in self._optimizer.param_groups]
+        if advancing := {id(count): count for count in shared if isinstance(count, Tensor)}:
+            active, copies = {id(p) for batch in step.batches for p in batch.params}, {}
+            for p, entry in self._optimizer.state.items():
+                if id(p) not in active and isinstance(entry, dict) and (key := id(entry.get("step"))) in advancing:
+                    if key not in copies:
+                        copies[key] = advancing[key].clone()
+                    step.plan.then(entry.__setitem__, "step", copies[key])
+
+    def _store(self, params: list[Tensor], count: Any) -> None:
+        for p in params:
+            self._optimizer.state[p]["step"] = count

@@ -1,0 +1,57 @@
+"""An optimizer's formats together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex._ops.precision import compute_dtype
+from apex.optimizers._batches import Rows
+from apex.optimizers._storage.formats import MomentFormat, WeightFormat
+
+
+class Storage(NamedTuple):
+    weights: WeightFormat
+    moments: Mapping[str, MomentFormat]  # those that were chosen, by the name of the state
+    readable: tuple[WeightFormat, ...]  # whose checkpoints it takes
+    has_wide_moments: bool = False  # whether the others are float32 even for plain 16-bit weights
+
+    def dithered_columns(self, names: Sequence[str]) -> tuple[int, ...]:
+        """Among the lists (gradients, weights, the moments of these `names`)."""
+        formats: list[Any] = [self.weights, *map(self.moments.get, names)]
+        return tuple([column for column, its in enumerate(formats, 1) if its is not None and its.is_dithered])
+
+    def new(self, parameter: Tensor, name: str) -> Tensor:
+        if name == self.weights.key:
+            return self.weights.new(parameter)
+        return (self.moments.get(name) or MomentFormat(self._usual_dtype(parameter))).new(parameter)
+
+    def arrange(self, rows: Rows) -> None:
+        """Give the rule its weights and copies."""
+        if self.weights.key is not None:
+            extras = rows.find_extras(self.weights.key, self.weights.dtypes, self.new)
+            if any(extra is not None for extra in extras):
+                self.weights.arrange(rows, extras)
+
+    def loaded_moment(self, parameter: Tensor, name: str, saved: Tensor) -> Tensor:
+        """Unless a format was chosen, no value is rounded below float32."""
+        dtype = self._usual_dtype(parameter)
+        usual = MomentFormat(dtype if saved.dtype == dtype else torch.promote_types(dtype, torch.float32))
+        return self.moments.get(name, usual).loaded(parameter, saved)
+
+    def loaded_extra(self, parameter: Tensor, saved: dict[str, Any], master: Tensor | None) -> dict[str, Tensor]:
+        """The weight format's entry for a parameter's state: from its own, from a `master` or from another format's."""
+        own = self.weights
+        if own.key is None or parameter.dtype not in own.dtypes:
+            return {}
+        if own.key in saved:
+            return {own.key: own.loaded(parameter, saved[own.key])}
+        for other in self.readable:
+            if master is None and other.key in saved:
+                master = other.to_master(parameter, saved[other.key])
+        return {} if master is None else {own.key: own.from_master(parameter, master)}
+
+    def _usual_dtype(self, parameter: Tensor) -> torch.dtype:
+        is_wide = self.has_wide_moments or parameter.dtype in self.weights.dtypes
+        return compute_dtype(parameter) if is_wide else parameter.dtype
