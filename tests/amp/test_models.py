@@ -1,15 +1,18 @@
 """A model under amp stays an ordinary module."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import inspect
+import operator
 import pickle
 import types
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from apex import amp
 from apex.normalization import FusedLayerNorm
@@ -172,3 +175,147 @@ def test_hard_override_turns_errors_into_warnings(capsys):
     amp.initialize(make_model("cpu").half(), opt_level="O1", master_weights=True)
     assert capsys.readouterr().out.count("Warning:") == 2
     assert amp._amp_state.opt_properties.master_weights is True
+
+
+class Writer(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+
+    def forward(self, *args, **kwargs):
+        return self.write(*args, **kwargs)
+
+
+def at_o2(write):
+    return amp.initialize(Writer(write), opt_level="O2", verbosity=0)
+
+
+def thirds(device, *shape):
+    """Values that float16 cannot hold."""
+    return torch.full(shape or (4,), 1 / 3, device=device)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
+@pytest.mark.parametrize("raises", [False, True])
+def test_writes_into_a_mapping_reach_the_caller(kind, raises, device):
+    def write(cache):
+        cache["length"] += 1
+        cache["new"] = cache["past"] * 3
+        cache["layers"][0]["seen"] = True
+        cache["renamed"] = cache.pop("old")
+        cache["used"] = cache.pop("used")
+        if raises:
+            raise KeyError
+
+    past, old, layer = thirds(device), thirds(device), {"key": thirds(device)}
+    layers = [layer]
+    cache = kind(used=1, length=0, past=past, old=old, layers=layers)
+    with pytest.raises(KeyError) if raises else contextlib.nullcontext():
+        at_o2(write)(cache=cache)
+    assert list(cache) == ["length", "past", "layers", "new", "renamed", "used"]
+    assert (cache["length"], cache["new"].tolist(), layer["seen"]) == (1, [1.0] * 4, True)
+    assert all(
+        map(operator.is_, [cache["past"], cache["renamed"], cache["layers"], *layers], [past, old, layers, layer])
+    )
+    assert layer["key"].dtype == torch.float32
+
+
+def test_writes_into_a_list_that_is_passed_twice(device):
+    def write(window, again):
+        window.pop(0)
+        again[0].append("new")
+        window[1] = len(window)
+
+    window = [thirds(device) for _ in range(3)]
+    second = window[1]
+    at_o2(write)(window, (window,))
+    assert window[0] is second
+    assert window[1:] == [3, "new"]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_writes_into_a_dataclass(slots, device):
+    def write(state):
+        state.steps += 1
+
+    past = thirds(device)
+    state = dataclasses.make_dataclass("State", ["past", "steps"], slots=slots)(past, 0)
+    at_o2(write)(state)
+    assert state.steps == 1
+    assert state.past is past
+
+
+def test_a_mapping_that_makes_its_values_anew_is_not_overwritten(device):
+    class Views(collections.UserDict):
+        def __getitem__(self, key):
+            return self.data[key][:]
+
+    given = Views(past=thirds(device))
+    at_o2(len)(given)
+    assert given["past"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("made_in", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("called_in", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_writes_into_a_tensor_change_only_those_elements(made_in, called_in, device):
+    weight = torch.full((), 2.0, device=device, requires_grad=True)
+
+    def write(caches, position):
+        caches["key"][position] = weight * position
+
+    with made_in():
+        cache = thirds(device)
+    model, third = at_o2(write), cache[0].item()
+    with called_in():
+        model({"key": cache}, 1), model({"key": cache}, 2)
+    assert (cache.tolist(), cache.requires_grad) == ([third, 2.0, 4.0, third], False)
+
+
+def test_writes_into_views_that_overlap(device):
+    whole = torch.zeros(3, device=device)
+    at_o2(lambda left, right: (left[1].fill_(1), right[1].fill_(2)))(whole[:2], whole[1:])
+    assert whole.tolist() == [0, 1, 2]
+
+
+def test_writing_back_does_not_wait_for_the_gpu(gpu):
+    model, cache = at_o2(lambda cache: cache[:1].zero_()), thirds(gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache[0] == 0
+
+
+def test_tensors_that_cannot_take_a_write_keep_their_values(device):
+    model = at_o2(lambda x: x.mul_(2))
+    for x in torch.ones(1, device=device).expand(3), torch.ones(3, device=device, requires_grad=True):
+        assert (model(x).tolist(), x.tolist()) == ([2] * 3, [1] * 3)
+    x = torch.ones(3, device=device)
+    assert (at_o2(lambda x: x.unsqueeze_(0))(x).shape, x.shape) == ((1, 3), (3,))
+    assert torch.vmap(model)(x).tolist() == [2] * 3
+
+
+def test_an_input_that_is_only_read_can_be_saved_for_backward(device):
+    x, weight = torch.ones(2, device=device), torch.ones(2, device=device, requires_grad=True)
+    loss = (x * weight).sum()
+    at_o2(torch.neg)(x)
+    assert torch.autograd.grad(loss, weight)[0].tolist() == [1, 1]
+
+
+def test_a_compiled_forward_writes_into_containers_and_is_compiled_once(device):
+    def write(cache, history):
+        cache["last"] = cache["past"] + 1
+        history.append(history.pop(0))
+        return cache["last"]
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    model = torch.compile(at_o2(write), fullgraph=True, backend=counter)
+    for _ in range(3):
+        past, first, second = torch.ones(2, device=device), thirds(device), thirds(device)
+        cache, history = {"past": past}, [first, second]
+        model(cache, history)
+        assert cache["last"].tolist() == [2, 2]
+        assert all(map(operator.is_, [cache["past"], *history], [past, second, first]))
+    assert counter.frame_count == 1

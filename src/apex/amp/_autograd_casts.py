@@ -5,15 +5,14 @@ off while autograd's engine runs, and on again in each hand-written backward who
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from apex.amp._casts import casts
+from apex.amp._operator_casts import override_operators
 
 _MISSING = object()
 
@@ -21,6 +20,7 @@ _MISSING = object()
 def patch_pytorch(device_type: str, undo: contextlib.ExitStack) -> None:
     from torch._functorch import config
 
+    override_operators(device_type, undo)
     run_backward = torch.autograd._engine_run_backward
 
     def run_without_casts(*args: Any, **kwargs: Any) -> Any:
@@ -38,8 +38,6 @@ def patch_pytorch(device_type: str, undo: contextlib.ExitStack) -> None:
     if hasattr(config, "backward_pass_autocast"):  # the same, for compiled graphs
         undo.callback(setattr, config, "backward_pass_autocast", config.backward_pass_autocast)
         config.backward_pass_autocast = "off"
-    if device_type == "cuda":
-        _allow_binary_cross_entropy(undo)
 
 
 def replace(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
@@ -58,18 +56,3 @@ def _with_forwards_casts(apply: Callable[..., Any]) -> Callable[..., Any]:
             return apply(ctx, *grads)
 
     return apply_with_casts
-
-
-def _allow_binary_cross_entropy(undo: contextlib.ExitStack) -> None:
-    """CUDA's autocast refuses it even on float32 input. Replacing that rule reaches every way of calling it."""
-
-    def in_float32(*args: Any, **kwargs: Any) -> Tensor:
-        widened = [arg.float() if isinstance(arg, Tensor) and arg.dtype != torch.float64 else arg for arg in args]
-        with torch.autocast("cuda", enabled=False):
-            return torch.ops.aten.binary_cross_entropy(*widened, **kwargs)
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
-        library.impl("binary_cross_entropy", in_float32, "AutocastCUDA")
-    undo.callback(library._destroy)

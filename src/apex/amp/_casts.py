@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from apex.amp._autocast_flags import Hold, get_flags, set_flags
+
 
 class _Thread(threading.local):
     is_managed = False  # whether autocast's flag speaks for amp here; a caller's own thread starts with it off
@@ -24,7 +26,9 @@ O1, _thread = _Casts(), _Thread()
 def turn_on(device_type: str) -> None:
     turn_off()
     O1.device_type = device_type
-    O1.undo.enter_context(casts(True))
+    O1.undo.callback(Hold(device_type, (True, torch.float16, False)).release)
+    O1.undo.callback(setattr, _thread, "is_managed", False)
+    _thread.is_managed = True
 
 
 def turn_off() -> None:
@@ -55,18 +59,12 @@ def casts(enabled: bool, dtype: torch.dtype = torch.float16) -> Iterator[None]:
         with torch.autocast(kind, dtype, enabled, cache_enabled=False):
             yield
     else:
-        before = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind), torch.is_autocast_cache_enabled()
+        before = get_flags(kind)
         was_managed, _thread.is_managed = _thread.is_managed, True
-        _set(kind, enabled, dtype, False)
+        set_flags(kind, enabled, dtype, False)
         try:
             yield
         finally:
             if O1.device_type == kind:  # or else O1 has ended meanwhile, and has restored what came before it
-                _set(kind, *before)
+                set_flags(kind, *before)
                 _thread.is_managed = was_managed
-
-
-def _set(device_type: str, enabled: bool, dtype: torch.dtype, caches: bool) -> None:
-    torch.set_autocast_enabled(device_type, enabled)
-    torch.set_autocast_dtype(device_type, dtype)
-    torch.set_autocast_cache_enabled(caches)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from apex._nested import map_nested
 from apex._ops.precision import HALF_DTYPES
 from apex.amp import _casts
+from apex.amp._arguments import CastArguments, cast_leaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,23 +23,29 @@ class Boundary:
     follows_o1: bool = False
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.inputs is not None:
-            convert = functools.partial(_cast, self.inputs)
-            args = [map_nested(convert, value) for value in args]
-            kwargs = {name: map_nested(convert, value) for name, value in kwargs.items()}
         # DataParallel hands its replicas' threads the caller's autocast flag itself.
         if self.follows_o1 and _casts.is_unmanaged_thread() and not getattr(module, "_is_replica", False):
-            with _casts.casts(True):
-                result = forward(*args, **kwargs)
-        else:
-            result = forward(*args, **kwargs)
-        return result if self.outputs is None else map_nested(functools.partial(_cast, self.outputs), result)
+            forward = _casts.casts(True)(forward)
+        result = forward(*args, **kwargs) if self.inputs is None else _call_cast(self.inputs, forward, args, kwargs)
+        if self.outputs is None:
+            return result
+        if isinstance(result, Tensor):
+            return cast_leaf(self.outputs, result)
+        return map_nested(functools.partial(cast_leaf, self.outputs), result)
 
 
-def _cast(dtype: torch.dtype, value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
-    return value.to(dtype) if not isinstance(value, type) and callable(getattr(value, "to", None)) else value
+def _call_cast(dtype: torch.dtype, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    arguments = CastArguments(dtype)
+    args = [arguments.cast(value) for value in args]
+    kwargs = {name: arguments.cast(value) for name, value in kwargs.items()} if kwargs else kwargs
+    if torch.compiler.is_dynamo_compiling():  # which cannot resume inside `try` after a graph break
+        result = forward(*args, **kwargs)
+        arguments.write_back()
+        return result
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        arguments.write_back()
 
 
 def set_boundary(model: nn.Module, boundary: Boundary) -> None:

@@ -1,7 +1,7 @@
 """The names of the functions that O1 casts.
 
-PyTorch's autocast does the casting, so the lists as they come are a description. A name that is added to one before
-`initialize` is cast as that list says. Removing a name has no effect.
+The casting is done below Python's names, so the lists as they come are a description. A name that is added to one
+before `initialize` is cast as that list says. Removing a name has no effect.
 """
 
 from apex.amp.lists import functional_overrides, tensor_overrides, torch_overrides
