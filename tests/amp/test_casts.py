@@ -13,7 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from apex import amp
 from apex.amp.handle import start_casts
+from apex.fused_dense import FusedDenseGeluDense
 from apex.normalization import FusedLayerNorm
+from apex.transformer.enums import AttnMaskType
+from apex.transformer.functional import FusedScaleMaskSoftmax
 from support import assert_close
 from support.amp import backward, loss_of, make_model, train
 from support.optimizers import are_equal
@@ -334,6 +337,22 @@ def test_widened_results_mix_with_16_bit_operands(device):
     sums += [row.cross(widened, 0) + 3, row.scatter_add(0, index, widened * 2)]
     assert [total.unique().tolist() for total in sums] == [[3]] * 8
     assert row.dot(row).dtype == torch.float16
+
+
+def test_fused_layers_keep_the_dtypes_that_they_have_under_autocast(device):
+    dense, x = FusedDenseGeluDense(4, 8, 4).to(device), halves(device)
+    softmax = FusedScaleMaskSoftmax(True, False, AttnMaskType.padding, False, None, False, None)
+
+    def results():
+        y = dense(x)
+        return y, softmax(x[None, None], None).dtype, torch.autograd.grad(y, dense.weight2, torch.ones_like(y))
+
+    with torch.autocast(device.type, torch.float16):
+        y, dtype, grad = results()
+    start(device)
+    found = results()
+    assert found[1] == dtype
+    torch.testing.assert_close((found[0], found[2][0].half()), (y, grad[0].half()))
 
 
 def test_what_the_float32_list_leaves_alone(device):

@@ -16,7 +16,7 @@ def dense_stack_torch(x: Tensor, stack: Stack) -> Tensor:
 
 def activate(z: Tensor, activation: Activation) -> Tensor:
     if activation == "gelu":
-        return F.gelu(z, approximate="tanh")
+        return F.gelu(z, approximate="tanh").to(z.dtype)  # amp's O1 widens it on the CPU
     return z.relu() if activation == "relu" else z.sigmoid() if activation == "sigmoid" else z
 
 

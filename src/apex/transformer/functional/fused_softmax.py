@@ -152,7 +152,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         probabilities = scores.softmax(-1)
         if widened:
             return probabilities.to(torch.float16 if self.input_in_fp16 else torch.bfloat16)
-        return probabilities
+        return probabilities.to(scores.dtype) if input.is_cpu else probabilities  # amp's O1 widens it there
 
     @staticmethod
     def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:
