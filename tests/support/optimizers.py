@@ -11,6 +11,10 @@ BETAS = (0.8, 0.95)
 LR, EPS, DECAY = 0.05, 1e-2, 0.1
 
 
+def decay(options):
+    return options.get("weight_decay", DECAY)
+
+
 def moments(g, s, t, options):
     gain = 1 - BETAS[0] if options.get("grad_averaging", True) else 1
     s["m"] = BETAS[0] * s.get("m", 0) + gain * g
@@ -20,36 +24,36 @@ def moments(g, s, t, options):
 
 def adam_update(p, g, s, t, options):
     decoupled = options.get("adam_w_mode", True)
-    c1, c2 = moments(g if decoupled else g + DECAY * p, s, t, options)
-    return s["m"] / c1 / ((s["v"] / c2).sqrt() + EPS) + (DECAY * p if decoupled else 0)
+    c1, c2 = moments(g if decoupled else g + decay(options) * p, s, t, options)
+    return s["m"] / c1 / ((s["v"] / c2).sqrt() + EPS) + (decay(options) * p if decoupled else 0)
 
 
 def adam_2019_update(p, g, s, t, options):
     s["t"] = s.get("t", 0) + 1
     c1, c2 = moments(g, s, s["t"], options)
     divisor = (s["v"] + EPS).sqrt() if options.get("eps_inside_sqrt") else s["v"].sqrt() + EPS
-    return c2**0.5 / c1 * (s["m"] / divisor + DECAY * p)
+    return c2**0.5 / c1 * (s["m"] / divisor + decay(options) * p)
 
 
 def lamb_update(p, g, s, t, options):
     u = adam_update(p, g, s, t, options)
-    return u * p.norm() / u.norm() if p.norm() and u.norm() else u
+    return u * p.norm() / u.norm() if p.norm() and u.norm() and decay(options) else u
 
 
 def sgd_update(p, g, s, t, options):
     late, momentum = options.get("wd_after_momentum"), options.get("momentum", 0)
-    d = g if late else g + DECAY * p
+    d = g if late else g + decay(options) * p
     if momentum:
         s["b"] = momentum * s["b"] + (1 - options.get("dampening", 0)) * d if "b" in s else d
         d = d + momentum * s["b"] if options.get("nesterov") else s["b"]
-    return d + DECAY * p if late else d
+    return d + decay(options) * p if late else d
 
 
 def adagrad_update(p, g, s, t, options):
     decoupled = options.get("adagrad_w_mode")
-    g = g if decoupled else g + DECAY * p
+    g = g if decoupled else g + decay(options) * p
     s["sum"] = s.get("sum", 0) + g * g
-    return g / (s["sum"].sqrt() + EPS) + (DECAY * p if decoupled else 0)
+    return g / (s["sum"].sqrt() + EPS) + (decay(options) * p if decoupled else 0)
 
 
 def novograd_update(p, g, s, t, options):
@@ -58,8 +62,8 @@ def novograd_update(p, g, s, t, options):
     old = s.get("n", 0 if options.get("init_zero") else now)
     s["n"] = (beta2 * old**2 + (1 - beta2) * now**2).sqrt() if is_l2 else beta2 * old + (1 - beta2) * now
     divisor, inside = s["n"] / (1 - beta2**t) ** 0.5 + EPS, options.get("reg_inside_moment")
-    s["m"] = beta1 * s.get("m", 0) + (1 - beta1) * (g / divisor + DECAY * p if inside else g)
-    return s["m"] / (1 - beta1**t) if inside else s["m"] / (1 - beta1**t) / divisor + DECAY * p
+    s["m"] = beta1 * s.get("m", 0) + (1 - beta1) * (g / divisor + decay(options) * p if inside else g)
+    return s["m"] / (1 - beta1**t) if inside else s["m"] / (1 - beta1**t) / divisor + decay(options) * p
 
 
 @dataclass
@@ -101,7 +105,7 @@ OPTIMIZERS = {
     "adamw": Declaration(optimizers.FusedAdam, adam_update),
     "adam": Declaration(optimizers.FusedAdam, adam_update, {"adam_w_mode": False, "bias_correction": False}),
     "adam-capturable": Declaration(optimizers.FusedAdam, adam_update, {"capturable": True, "master_weights": True}),
-    "adam-2019": Declaration(optimizers.FusedAdam, adam_2019_update, {"max_grad_norm": 2.0}),
+    "adam-2019": Declaration(optimizers.FusedAdam, adam_2019_update, {"max_grad_norm": 2.0, "eps_inside_sqrt": False}),
     "adam-contrib": Declaration(contrib.FusedAdam, adam_2019_update, {"eps_inside_sqrt": True}),
     "sgd": Declaration(optimizers.FusedSGD, sgd_update),
     "sgd-nesterov": Declaration(optimizers.FusedSGD, sgd_update, {"momentum": 0.9, "nesterov": True}),

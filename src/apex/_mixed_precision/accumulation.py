@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from apex._mixed_precision import gradients
-from apex._mixed_precision.groups import MasteredGroups
+from apex._mixed_precision.groups import Family, MasteredGroups
 from apex._mixed_precision.marks import Marks
 from apex._mixed_precision.scaler import Scaler, inverse_of
 from apex._ops.multi_tensor import Plan, Scalar
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 class Accumulator(MasteredGroups):
     """Outside a block gradients are unscaled, and with the masters, unless the last block has been left open."""
 
-    def __init__(self, optimizer: Any, use_masters: bool, family: list[Any] | None = None) -> None:
+    def __init__(self, optimizer: Any, use_masters: bool, family: Family | None = None) -> None:
         super().__init__(optimizer, use_masters, family)
         self.open_block: Block | None = None  # the block whose scale the gradients carry
         self.marks = Marks()

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,13 +19,27 @@ from apex._ops.precision import HALF_DTYPES
 MODEL_OF: Any = WeakIdKeyDictionary()
 
 
+class Family:
+    """Optimizers that have one master for a parameter that they share, as they would have one float32 parameter."""
+
+    def __init__(self) -> None:
+        self._members: list[weakref.ref[Any]] = []
+
+    def add(self, member: "MasteredGroups") -> None:
+        self._members.append(weakref.ref(member))
+
+    def __iter__(self) -> Iterator[Any]:
+        return filter(None, [reference() for reference in self._members])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Those that are copied together join the copy."""
+        return Family, ()
+
+
 class MasteredGroups:
-    """Puts masters in the place of an optimizer's 16-bit parameters, and lists both under Apex's names.
+    """Puts masters in the place of an optimizer's 16-bit parameters, and lists both under Apex's names."""
 
-    The members of a `family` have one master for a parameter that they share, as they would have one float32 parameter.
-    """
-
-    def __init__(self, optimizer: Any, use_masters: bool, family: list[Any] | None = None) -> None:
+    def __init__(self, optimizer: Any, use_masters: bool, family: Family | None = None) -> None:
         self.optimizer, self.use_masters = optimizer, use_masters
         self.masters = Masters()
         self.plain: list[Tensor] = []  # the parameters that the optimizer updates directly
@@ -32,13 +47,13 @@ class MasteredGroups:
         self._listed: list[Tensor] = []
         self._hidden: dict[Tensor, Tensor] = {}  # earlier gradients of plain ones, put aside while new ones arrive
         self._witness = gradients.Witness()
-        self._family = [] if family is None else family  # weak references
-        self._family.append(weakref.ref(self))
+        self._family = family or Family()
+        self._family.add(self)
 
     @property
     def sharers(self) -> list[Any]:
         """The members that share any parameter, in the family's order, if this is one of them."""
-        return [member for member in self._members() if member.shared] if self.shared else []
+        return [member for member in self._family if member.shared] if self.shared else []
 
     @property
     def device(self) -> torch.device | None:
@@ -54,7 +69,7 @@ class MasteredGroups:
         if are_same(listed, self._listed) and not (self.use_masters and any(map(self._needs_master, self.plain))):
             return
         wanting = {id(p): p for p in listed if self.use_masters and p not in MODEL_OF and self._needs_master(p)}
-        in_use = [*state, *(master for member in self._members() for master in member.masters.masters)]
+        in_use = [*state, *(master for member in self._family for master in member.masters.masters)]
         known = {id(MODEL_OF[master]): master for master in in_use if master in MODEL_OF}
         masters = {key: known[key] if key in known else _new_master(p, state.get(p)) for key, p in wanting.items()}
         states = {key: _widened_state(state[p]) for key, p in wanting.items() if p in state}
@@ -124,23 +139,17 @@ class MasteredGroups:
         owners = [p for p in distinct if p in MODEL_OF]
         self.masters.track([MODEL_OF[master] for master in owners], owners)
         self._listed, self.plain = listed, [p for p in distinct if p not in MODEL_OF]
-        held = {member: set(map(id, member._listed)) for member in self._members()}
+        held = {member: set(map(id, member._listed)) for member in self._family}
         holders = collections.Counter(itertools.chain.from_iterable(held.values()))
         for member, keys in held.items():
             member.shared = {key for key in keys if holders[key] > 1}
 
-    def _members(self) -> list[Any]:
-        return [member for reference in self._family if (member := reference()) is not None]
-
     def __getstate__(self) -> dict[str, Any]:
-        """Optimizers that share parameters are copied together."""
-        names = ("optimizer", "use_masters", "masters", "_listed")
-        return {**{name: getattr(self, name) for name in names}, "sharers": self.sharers}
+        return {name: getattr(self, name) for name in ("optimizer", "use_masters", "masters", "_listed", "_family")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The optimizer, and the other members, may still be empty."""
-        family = next((member._family for member in state.get("sharers", ()) if hasattr(member, "_family")), None)
-        MasteredGroups.__init__(self, state["optimizer"], state["use_masters"], family)
+        """The optimizer may still be empty."""
+        MasteredGroups.__init__(self, state["optimizer"], state["use_masters"], state.get("_family"))
         self.take_over(state["masters"])
         self._list(state["_listed"])
 

@@ -8,6 +8,7 @@ from apex._mixed_precision.accumulation import Accumulator
 from apex._mixed_precision.accumulation import Block as Block  # pickles of format 1 name it here
 from apex._mixed_precision.checkpoints import MASTERS, check_saved, split_masters, without
 from apex._mixed_precision.context import StepContext
+from apex._mixed_precision.groups import Family
 from apex._mixed_precision.step import evaluated, guarded_step, step_with_closure, takes_context
 from apex._mixed_precision.wrapping import (
     Method,
@@ -61,7 +62,7 @@ def check_attachable(optimizer: Any) -> None:
             check_saved(group["params"], masters)
 
 
-def attach(optimizer: Any, use_masters: bool, family: list[Any] | None = None) -> Stash:
+def attach(optimizer: Any, use_masters: bool, family: Family | None = None) -> Stash:
     stash = Stash(optimizer, use_masters, family)
     stash.adopt()
     groups = optimizer.param_groups

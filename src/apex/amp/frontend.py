@@ -10,6 +10,7 @@ from torch import nn
 
 from apex._convert import convert_tree
 from apex._mixed_precision import reports
+from apex._mixed_precision.groups import Family
 from apex._ops.precision import HALF_DTYPES
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state, maybe_print, refuse
@@ -70,7 +71,7 @@ def initialize(
     print_banner(properties)
     for model in model_list:
         _prepare_model(model, properties, cast_model_outputs)
-    family: list[Any] = []
+    family = Family()
     for optimizer in optimizer_list:
         stash = attach(optimizer, bool(properties.master_weights), family)
         _cast_state_like_parameters(optimizer, stash.plain)

@@ -37,7 +37,6 @@ class Caches:
     """What an optimizer remembers besides its groups and its state. No result depends on it."""
 
     def __init__(self, optimizer: "FusedOptimizer") -> None:
-        self.masters = Masters()  # watches those in the state
         self.lost_updates = LostUpdates(type(optimizer).__name__, optimizer._keeps_small_updates)
         self.tables: dict[Any, Any] = {}
 
@@ -103,7 +102,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """The options too, which the base class would drop; but no hooks, nor methods that others patched in."""
-        dropped = ("_optimizer_", "_caches", "_graph")
+        dropped = ("_optimizer_", "_caches", "_graph", "_watched_masters")
         state = {k: v for k, v in vars(self).items() if not k.startswith(dropped) and not inspect.isroutine(v)}
         return {**state, "_masters": self._own_masters()} if self._storage.weights.key == MASTER else state
 
@@ -113,7 +112,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             {k: v for k, v in state.items() if k not in ("_masters", "_device_rates", "_noise_starts")}
         )
         if (masters := state.get("_masters")) is not None:
-            self._caches.masters, params = masters, {p for group in self.param_groups for p in group["params"]}
+            self._watched_masters, params = masters, {p for group in self.param_groups for p in group["params"]}
             for p, master in zip(masters.models, masters.masters):
                 if p in params:
                     self.state[p][MASTER] = master
@@ -138,6 +137,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     @functools.cached_property
     def _caches(self) -> Caches:
         return Caches(self)
+
+    @functools.cached_property
+    def _watched_masters(self) -> Masters:
+        return Masters()
 
     @functools.cached_property
     def _graph(self) -> HeldByGraph:
@@ -207,7 +210,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if is_captured:
             self._graph.note_capture(groups)
         if has_own_masters:
-            (self._own_masters() if any(rows.unstored for rows in all_rows) else self._caches.masters).note_copied()
+            (self._own_masters() if any(rows.unstored for rows in all_rows) else self._watched_masters).note_copied()
         if context.masters is not None:
             (context.masters.note_copied if writes_model else context.masters.copy_to_model)()
         return loss
@@ -284,8 +287,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             if isinstance(entry, dict) and MASTER in entry:
                 models.append(p)
                 masters.append(entry[MASTER])
-        self._caches.masters.track(models, masters)
-        return self._caches.masters
+        self._watched_masters.track(models, masters)
+        return self._watched_masters
 
     def _finish_saving(self, saved: dict[str, Any]) -> None:
         weights, masters = self._storage.weights, self._own_masters()
