@@ -78,9 +78,7 @@ if __name__ == "__main__":
         cells = []
         for count in (2, 200):
             step = make_step(level, make, count)
-            times = [step() for _ in range(400)][100:]
+            micros = statistics.median([step() for _ in range(400)][100:]) * 1e6
             calls = calls_of(step)
-            cells.append(
-                f"{count} tensors {statistics.median(times) * 1e6:5.0f} us, {calls.total():4} calls in {len(calls)} files"
-            )
+            cells.append(f"{count} tensors {micros:5.0f} us, {calls.total():4} calls in {len(calls)} files")
         print(f"{name:26}", "; ".join(cells))

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import threading
+import types
 
 import pytest
 import torch
@@ -166,6 +167,26 @@ def test_all_ranks_skip_the_overflow_of_one(way, options):
     for weights, scale, count in on_ranks(2, with_scaler, way, options):
         assert_all_close(weights, wanted)
         assert (scale, count) == (32, STEPS - 1)
+
+
+@pytest.mark.parametrize("kind", ["proxy", "same groups"])
+@pytest.mark.parametrize("factor", [1.0, torch.inf])
+def test_a_scaler_may_be_given_a_wrapper(kind, factor, one_rank):
+    class Proxy:
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+    p = nn.Parameter(torch.zeros(4))
+    optimizer, scaler = DistributedFusedAdam([p], lr=1.0, eps=1.0), torch.amp.GradScaler("cpu", init_scale=64.0)
+    wrapper = (
+        Proxy() if kind == "proxy" else types.SimpleNamespace(param_groups=optimizer.param_groups, step=optimizer.step)
+    )
+    scaler.scale(p.sum() * factor).backward()
+    scaler.unscale_(wrapper)
+    assert optimizer.grad_norm() == 2 * factor
+    scaler.step(wrapper)
+    scaler.update()
+    assert (p.tolist(), scaler.get_scale()) == (([pytest.approx(-0.5)] * 4, 64) if factor == 1 else ([0] * 4, 32))
 
 
 def test_an_abandoned_iterations_overflow_is_forgotten(one_rank):

@@ -176,3 +176,17 @@ def test_no_call_waits_for_the_gpu(one_rank, gpu, options):
     with no_host_sync():
         step()
     assert optimizer.state_dict()["step"].item() == 2
+
+
+@pytest.mark.parametrize("assigned", [None, 0.25])
+def test_a_checkpoint_says_whether_a_rate_was_assigned(assigned, one_rank):
+    p = torch.nn.Parameter(torch.ones(1))
+    optimizer = DistributedFusedLAMB([p], lr=0.5)
+    if assigned:
+        optimizer._lr = torch.tensor([assigned])
+    saved = optimizer.state_dict()
+    optimizer._lr.fill_(8)
+    optimizer.load_state_dict(saved)
+    p.grad = torch.ones(1)
+    optimizer.step()
+    assert p.item() == pytest.approx(1 - (assigned or 0.5))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -198,3 +198,17 @@ def between_masters_and_remainders(rank):
 
 def test_sharded_masters_pass_through_remainders():
     assert on_ranks(2, between_masters_and_remainders) == [True] * 2
+
+
+def with_gathered_remainders(rank):
+    runs = [spread(network(BF16), "fsdp") for _ in range(2)]
+    runs = [(model, FusedAdam(model.parameters(), store_param_remainders=True)) for model in runs]
+    step_on_given_gradients(*runs[0], range(2))
+    options = StateDictOptions(full_state_dict=True)
+    weights, state = get_state_dict(*runs[0], options=options)
+    set_state_dict(*runs[1], model_state_dict=weights, optim_state_dict=state, options=options)
+    return are_equal(*(step_on_given_gradients(*run, range(2, 5)) for run in runs))
+
+
+def test_remainders_can_be_gathered_and_spread_again():
+    assert on_ranks(2, with_gathered_remainders) == [True] * 2

@@ -9,7 +9,7 @@ from torch import nn
 
 from apex import amp
 from apex._ops.multi_tensor import formats
-from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD, to_adamw_state_dict
+from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD, _storage, to_adamw_state_dict
 from support import ROOT, assert_close, no_host_sync
 from support.optimizers import (
     LAYOUTS,
@@ -389,3 +389,16 @@ def test_over_two_billion_elements(gpu):
     low = optimizer.state[p]["param_remainder"]
     assert (p.min().item(), p.max().item(), low.min().item(), low.max().item()) == (1.5, 1.5, -(2**14), -(2**14))
     assert optimizer.state[p]["exp_avg"][-4099:].float().mean().item() == pytest.approx(0.1, abs=3e-5)
+
+
+def test_a_new_storage_format_needs_only_its_class_and_an_entry(monkeypatch):
+    monkeypatch.setitem(_storage.MOMENT_FORMATS, torch.float16, _storage.MomentFormat(torch.float16))
+    optimizer = FusedAdam(params := make_params("cpu"), exp_avg_dtype=torch.float16)
+    wide = FusedAdam(clones(params))
+    train(wide, [0])
+    optimizer.load_state_dict(wide.state_dict())
+    train(optimizer, [1]), train(wide, [1])
+    _storage._storage.cache_clear()
+    for ours, wanted in zip(optimizer.state.values(), wide.state.values(), strict=True):
+        assert ours["exp_avg"].dtype == torch.float16
+        assert_close(ours["exp_avg"], wanted["exp_avg"], roundings=2)

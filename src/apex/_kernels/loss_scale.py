@@ -1,5 +1,7 @@
 """The update of a dynamic loss scale, as one launch in place of ten."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ from apex._kernels.launcher import Launcher
 def _update_loss_scale(
     state: tl.tensor,
     flag: tl.tensor,
-    overflowed: tl.tensor,
+    mark: tl.tensor,
     factor: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
@@ -27,13 +29,10 @@ def _update_loss_scale(
     tl.debug_barrier()  # every thread has read the state that one of them now overwrites
     tl.store(state, tl.where(bad, shrunk, tl.where(grows, tl.minimum(scale * factor, highest), scale)))
     tl.store(state + 1, tl.where(grows & (restart != 0), 0, clean).to(tl.float32))
-    tl.store(overflowed, bad.to(tl.float32))
+    tl.store(mark, 1.0, bad)
 
 
-def update(
-    state: torch.Tensor, flag: torch.Tensor, factor: float, lowest: float, highest: float, window: int, restart: bool
-) -> torch.Tensor:
-    overflowed = state.new_empty(())
+def update(state: torch.Tensor, flag: torch.Tensor, mark: torch.Tensor, rule: tuple[Any, ...]) -> None:
+    factor, lowest, highest, window, restart = rule
     arguments = (float(factor), float(lowest), float(highest), int(window), int(restart))
-    _update_loss_scale(state.device, (1,), state, flag, overflowed, *arguments, num_warps=1)
-    return overflowed
+    _update_loss_scale(state.device, (1,), state, flag, mark, *arguments, num_warps=1)

@@ -1,7 +1,7 @@
 """An optimizer's gradients from one step to the next, as blocks of scaled backward passes add to them."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -40,15 +40,21 @@ class Accumulator(MasteredGroups):
                 "step() inside a scale_loss block finds no unscaled gradients. Call it afterwards.", stacklevel=5
             )
         super().before_step()
-        for member in self.sharers or [self]:
+        for member in self.sharers if self.shared else [self]:
             if member.open_block is not None and not member.depth:
-                close_block(member.open_block, _open_together(member))
+                member.drop_cleared()
+                Team(member.open_with()).close(member.open_block)
 
     def after_step(self) -> None:
         """The masters' gradients are spent, but for those that another optimizer may yet use."""
-        owners = self.masters.masters
+        owners, self._witness = self.masters.masters, None
         gradients.clear([master for master in owners if id(master) not in self.shared] if self.shared else owners)
-        self.watch()
+        if self.shared:
+            self.watch()
+
+    def open_with(self) -> list["Accumulator"]:
+        """Those whose shared gradients carry the scale of the same open block, this one included."""
+        return [other for other in self.sharers or [self] if other.open_block is self.open_block]
 
     def forget(self, to_none: bool) -> None:
         super().forget(to_none)
@@ -61,36 +67,41 @@ class Accumulator(MasteredGroups):
 
     def plan_opening(self, plan: Plan, block: Block, share: Share) -> None:
         """Bring the gradients that are already there to the block's scale, or put them aside."""
-        models, _, plain = share
-        piled, self._witness = self.open_block, gradients.Witness()
-        plan.then(setattr, self, "open_block", block)
+        (models, _, plain), piled = share, self.open_block
         if piled is not None:
             if (piled.scaler, piled.revision) != (block.scaler, block.revision):
                 gradients.rescale(plan, models + plain, block.scale / piled.scale)
+            plan.then(self._enter, block, self._hidden, [])
             return
         # Those that can carry the scale stay in view, so that DDP reduces what `no_sync` left behind.
-        visible, hidden = [], {}
-        for p, grad in zip(plain, gradients.of(plain)):
-            if grad is not None:
-                if grad.dtype in HALF_DTYPES or not gradients.is_ordinary(grad):
-                    hidden[p] = grad.clone()  # a copy, since it may be a view of DDP's bucket
-                else:
-                    visible.append(p)
-        if visible:  # an overflow that has been counted once must not be found again
-            counted = self.marks.counted()
+        visible, hidden = [p for p in plain if p.grad is not None], {}
+        if visible:
+            grads: list[Any] = [p.grad for p in visible]
+            if not (gradients.are_ordinary(grads) and {grad.dtype for grad in grads}.isdisjoint(HALF_DTYPES)):
+                apart = [
+                    (p, g) for p, g in zip(visible, grads) if g.dtype in HALF_DTYPES or not gradients.is_ordinary(g)
+                ]
+                hidden = {p: grad.clone() for p, grad in apart}  # a copy, since it may be a view of DDP's bucket
+                visible = [p for p in visible if p not in hidden]
+            counted = self.marks.counted()  # an overflow that has been counted once must not be found again
             gradients.rescale(plan, visible, block.scale, 0.0 if counted is None else counted)
-        plan.then(gradients.clear, [*models, *hidden])
-        plan.then(setattr, self, "_hidden", hidden)
+        plan.then(self._enter, block, hidden, [*models, *hidden])
 
     def plan_closing(self, plan: Plan, share: Share, flag: Tensor) -> None:
         """Unscale what the open block, and any that were left open before it, produced."""
         if self.open_block is not None:
             (models, owners, plain), inverse = share, inverse_of(self.open_block.scale)
-            gradients.unscale(plan, models, owners, gradients.of(owners), inverse, flag)
-            hidden = {p: grad.to(p.device) for p, grad in self._hidden.items()}
-            earlier = list(map(hidden.get, plain)) if hidden else ()
-            gradients.unscale(plan, plain, plain, earlier, inverse, flag)
-            plan.then(vars(self).update, open_block=None, _hidden={})
+            if models:
+                gradients.unscale(plan, models, owners, [master.grad for master in owners], inverse, flag)
+            if plain:
+                hidden = {p: grad.to(p.device) for p, grad in self._hidden.items()}
+                gradients.unscale(plan, plain, plain, list(map(hidden.get, plain)) if hidden else (), inverse, flag)
+            plan.then(self._enter, None, {}, [])
+
+    def _enter(self, block: Block | None, hidden: dict[Tensor, Tensor], cleared: list[Tensor]) -> None:
+        self.open_block, self._hidden, self._witness = block, hidden, None
+        for p in cleared:
+            p.grad = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "open_block": self.open_block, "marks": self.marks}
@@ -102,62 +113,57 @@ class Accumulator(MasteredGroups):
         self.open_block, self._hidden, self.depth = state["open_block"], state.get("_hidden", {}), 0
 
 
-def open_block(block: Block, members: Sequence[Accumulator]) -> None:
-    """From here on, the gradients of `members` carry the block's scale."""
-    for member in members:
-        member.adopt()
-        member.masters.before_backward()
-    sharers = _sharers_of(members)
-    for member in dict.fromkeys([*members, *sharers]):
-        member.drop_cleared()
-    for member in sharers:  # a shared gradient carries one scale, so all who have left it scaled go on together
-        if member.open_block is not None and not member.depth:
-            together = _open_together(member)
-            if together != [other for other in sharers if other in members]:
-                close_block(member.open_block, together)
-    plan = Plan()
-    for member, share in _shares(members):
-        member.plan_opening(plan, block, share)
-    plan.run()
+class Team:
+    """The optimizers of one block. A parameter that several hold falls to an outer block, or to the first of them."""
 
-
-def close_block(block: Block, members: Sequence[Accumulator], check: bool = True) -> None:
-    """Unscale and, with `check`, update the scaler and mark the optimizers. After an error, the block is still open."""
-    scaler, plan = block.scaler, Plan()
-    scaler.clear_overflow_state()
-    for member, share in _shares(members):
-        if not member.depth:  # or else a block around this one will
-            member.plan_closing(plan, share, scaler._overflow_buf)
-    plan.run()
-    if check and (overflow := scaler.advance()) is not None:
+    def __init__(self, members: Sequence[Accumulator]) -> None:
+        self.members = members
         for member in members:
-            member.marks.add(scaler, block.name, overflow)
-    leave_block(members)
+            member.adopt()
+        self._sharers = list(dict.fromkeys([sharer for m in members if m.shared for sharer in m.sharers]))
+        self._involved = list(dict.fromkeys([*members, *self._sharers]))
 
+    def _shares(self) -> list[tuple[Accumulator, Share]]:
+        shares = [(m, (m.masters.models, m.masters.masters, m.plain)) for m in self.members if m not in self._sharers]
+        taken = {key for other in self._sharers if other.depth and other not in self.members for key in other.shared}
+        for member in self._sharers:
+            if member in self.members:
+                owners = [master for master in member.masters.masters if id(master) not in taken]
+                plain = [p for p in member.plain if id(p) not in taken]
+                shares.append((member, (member.masters.models_of(owners), owners, plain)))
+                taken |= member.shared
+        return shares
 
-def leave_block(members: Sequence[Accumulator]) -> None:
-    for member in dict.fromkeys([*members, *_sharers_of(members)]):
-        if not member.depth:
-            member.watch()
+    def open(self, block: Block) -> None:
+        """From here on, the gradients carry the block's scale."""
+        for member in self._involved:
+            member.masters.before_backward()
+            member.drop_cleared()
+        for member in self._sharers:  # a shared gradient has one scale, so those who left it scaled go on together
+            is_left_open = member.open_block is not None and not member.depth
+            if is_left_open and member.open_with() != [other for other in self._sharers if other in self.members]:
+                Team(member.open_with()).close(member.open_block)
+        plan = Plan()
+        for member, share in self._shares():
+            member.plan_opening(plan, block, share)
+        plan.run()
 
+    def close(self, block: Block, check: bool = True) -> None:
+        """Unscale and, with `check`, update the scaler and mark the optimizers. After an error, it is still open."""
+        scaler, plan = block.scaler, Plan()
+        scaler.clear_overflow_state()
+        for member, share in self._shares():
+            if not member.depth:  # or else a block around this one will
+                member.plan_closing(plan, share, scaler._overflow_buf)
+        plan.run()
+        if check and len(self.members) == 1:
+            self.members[0].marks.advance(scaler, block.name)
+        elif check and (overflow := scaler.advance()) is not None:
+            for member in self.members:
+                member.marks.add(scaler, block.name, overflow)
+        self.leave()
 
-def _sharers_of(members: Sequence[Accumulator]) -> list[Accumulator]:
-    return list(dict.fromkeys([sharer for member in members for sharer in member.sharers]))
-
-
-def _open_together(member: Accumulator) -> list[Accumulator]:
-    return [other for other in member.sharers or [member] if other.open_block is member.open_block]
-
-
-def _shares(members: Sequence[Accumulator]) -> Iterator[tuple[Accumulator, Share]]:
-    """Each with the parameters that it answers for. A shared one falls to an outer block, or to its first holder."""
-    sharers = _sharers_of(members)
-    taken = {key for other in sharers if other.depth and other not in members for key in other.shared}
-    for member in members:
-        if not member.shared:
-            yield member, (member.masters.models, member.masters.masters, member.plain)
-    for member in sharers:
-        if member in members:
-            owners = [master for master in member.masters.masters if id(master) not in taken]
-            yield member, (member.masters.models_of(owners), owners, [p for p in member.plain if id(p) not in taken])
-            taken |= member.shared
+    def leave(self) -> None:
+        for member in self._involved:
+            if not member.depth:
+                member.watch()

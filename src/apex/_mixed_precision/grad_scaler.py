@@ -29,6 +29,8 @@ def completed(
     """
     if scaler is None or not scaler.is_enabled():
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        if scale is overflow is None:
+            return context
     else:
         scale = None if found else scale_left(scaler, optimizer)
         record = _record(scaler, optimizer)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -11,13 +12,9 @@ from apex._flat import flat_views
 from apex._ops import scaling
 from apex._ops.multi_tensor import Plan, Scalar, TensorLists
 from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import versions
+from apex._ops.torch_private import empty_like_each, version_of
 
 _TRAITS = operator.attrgetter("layout", "requires_grad", "dtype")
-
-
-def of(params: Sequence[Tensor]) -> list[Any]:
-    return [p.grad for p in params]
 
 
 def assign(params: Sequence[Tensor], grads: Sequence[Any]) -> None:
@@ -26,7 +23,7 @@ def assign(params: Sequence[Tensor], grads: Sequence[Any]) -> None:
 
 
 def are_ordinary(grads: Sequence[Any]) -> bool:
-    """None is missing, sparse, complex, sharded or part of a graph. Those take PyTorch's operators, one at a time."""
+    """None of them is missing, sparse, complex, sharded or part of a graph. Those take PyTorch's operators."""
     return set(map(type, grads)) <= {Tensor} and all(
         layout is torch.strided and not (has_graph or dtype.is_complex)
         for layout, has_graph, dtype in set(map(_TRAITS, grads))
@@ -44,8 +41,9 @@ def unscale(
 
     `earlier` may be empty, and hold None. Sets `flag` if p.grad is not finite.
     """
-    grads, is_in_place = of(params), owners is params
-    if any(before is not None for before in earlier) or not are_ordinary(grads):
+    grads: list[Any] = [p.grad for p in params]
+    is_in_place = owners is params
+    if not (set(map(type, earlier)) <= {NoneType} and are_ordinary(grads)):
         alone, added = [], []
         for owner, grad, before in zip(owners, grads, earlier or [None] * len(grads)):
             if grad is None:
@@ -61,7 +59,7 @@ def unscale(
             scaling.axpby(x, y, out, inverse, 1.0, flag, (True, False), plan)
         owners, grads = [owner for owner, _ in alone], [grad for _, grad in alone]
     if grads:
-        targets = grads if is_in_place else list(map(torch.empty_like, owners))
+        targets = grads if is_in_place else empty_like_each(owners)
         scaling.scale(grads, targets, inverse, flag, plan)
         if not is_in_place:
             plan.then(assign, owners, targets)
@@ -69,23 +67,24 @@ def unscale(
 
 def rescale(plan: Plan, params: Sequence[Tensor], factor: Scalar, drop_nonfinite: Scalar = 0.0) -> None:
     """p.grad ← p.grad·factor."""
-    ordinary = []
-    for p, grad in zip(params, of(params)):
-        if grad is not None:
-            if is_ordinary(grad):
-                ordinary.append(grad)
-            else:
+    ordinary: list[Any] = [p.grad for p in params]
+    if not are_ordinary(ordinary):
+        for p, grad in zip(params, ordinary):
+            if grad is not None and not is_ordinary(grad):
                 plan.then(setattr, p, "grad", _multiplied(grad, factor, None).to(grad.dtype))
+        ordinary = [grad for grad in ordinary if grad is not None and is_ordinary(grad)]
     if ordinary:
         scaling.rescale(ordinary, factor, drop_nonfinite, plan=plan)
 
 
 def clear(params: Sequence[Tensor], to_none: bool = True) -> None:
+    if to_none:
+        for p in params:
+            p.grad = None
+        return
     kept = []
     for p in params:
-        if to_none:
-            p.grad = None
-        elif (grad := p.grad) is not None:
+        if (grad := p.grad) is not None:
             if is_ordinary(grad):
                 kept.append(grad)
             else:
@@ -97,22 +96,26 @@ def clear(params: Sequence[Tensor], to_none: bool = True) -> None:
 class Witness:
     """Notices `model.zero_grad()`, which cannot reach gradients that are kept away from these parameters."""
 
-    def __init__(self, params: Sequence[Tensor] = ()) -> None:
-        """Each must have a gradient."""
-        self.params, self._seen = params, _fingerprints(of(params))
+    def __init__(self, params: list[Tensor]) -> None:
+        """One that the last backward pass did not reach gets zeros, so that there is something to clear."""
+        grads: list[Any] = [p.grad for p in params]
+        if NoneType in set(map(type, grads)):
+            grads = [torch.zeros_like(p) if grad is None else grad for p, grad in zip(params, grads)]
+            assign(params, grads)
+        self.params, self._ids, self._versions = params, list(map(id, grads)), list(map(version_of, grads))
 
     def find_cleared(self) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
         """Those whose gradients were dropped; those whose gradients were written; and 0 if these are now all zeros."""
-        grads = of(self.params)
-        if list(map(id, grads)) == self._seen[0] and versions(grads) == self._seen[1]:
+        grads: list[Any] = [p.grad for p in self.params]
+        if list(map(id, grads)) == self._ids and list(map(version_of, grads)) == self._versions:
             return [], [], None
         dropped, written = [], []
-        for p, grad, *seen in zip(self.params, grads, *self._seen):
+        for p, grad, *seen in zip(self.params, grads, self._ids, self._versions):
             if grad is None:
                 dropped.append(p)
-            elif [id(grad), *versions([grad])] != seen:
+            elif [id(grad), version_of(grad)] != seen:
                 written.append(p)
-        return dropped, written, _largest(of(written)) if written else None
+        return dropped, written, _largest([p.grad for p in written]) if written else None
 
 
 def zero_unless(grads: Sequence[Any], skip: Tensor) -> None:
@@ -146,11 +149,7 @@ def flatten_into(flat: Tensor, params: Sequence[Tensor]) -> None:
     scaling.scale(sources, targets, 1.0)
 
 
-def _fingerprints(grads: list[Tensor]) -> tuple[list[int], list[int]]:
-    return list(map(id, grads)), versions(grads)
-
-
-def _largest(grads: list[Tensor]) -> Tensor:
+def _largest(grads: list[Any]) -> Tensor:
     values = [(grad.coalesce().values() if grad.is_sparse else grad).detach() for grad in grads]
     return TensorLists([values]).apply(scaling.PEAK, 1.0, total=True).total
 

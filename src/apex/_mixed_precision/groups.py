@@ -46,7 +46,7 @@ class MasteredGroups:
         self.shared: set[int] = set()  # the ids of those in its groups that are also in another member's
         self._listed: list[Tensor] = []
         self._hidden: dict[Tensor, Tensor] = {}  # earlier gradients of plain ones, put aside while new ones arrive
-        self._witness = gradients.Witness()
+        self._witness: gradients.Witness | None = None
         self._family = family or Family()
         self._family.add(self)
 
@@ -57,18 +57,17 @@ class MasteredGroups:
 
     @property
     def device(self) -> torch.device | None:
-        """That of the first parameter. Its master may not have followed it there yet."""
-        first = next((group["params"][0] for group in self.optimizer.param_groups if group["params"]), None)
-        model = self.masters.models_of([first])[0] if first is not None else None
-        return None if first is None else (first if model is None else model).device
+        """That of a parameter. Its master may not have followed it there yet."""
+        params = self.masters.models or self.plain
+        return params[0].device if params else None
 
     def adopt(self) -> None:
         """Take in any change to `param_groups`, and any parameter that has come to need a master."""
         groups, state = self.optimizer.param_groups, self.optimizer.state
         listed = list(itertools.chain.from_iterable([group["params"] for group in groups]))
-        if are_same(listed, self._listed) and not (self.use_masters and any(map(self._needs_master, self.plain))):
+        if are_same(listed, self._listed) and not (self.use_masters and self._lacking_masters(self.plain)):
             return
-        wanting = {id(p): p for p in listed if self.use_masters and p not in MODEL_OF and self._needs_master(p)}
+        wanting = {id(p): p for p in self._lacking_masters(listed) if p not in MODEL_OF} if self.use_masters else {}
         in_use = [*state, *(master for member in self._family for master in member.masters.masters)]
         known = {id(MODEL_OF[master]): master for master in in_use if master in MODEL_OF}
         masters = {key: known[key] if key in known else _new_master(p, state.get(p)) for key, p in wanting.items()}
@@ -95,21 +94,19 @@ class MasteredGroups:
 
     def forget(self, to_none: bool) -> None:
         """The gradients that the optimizer's own `zero_grad` cannot reach."""
-        self._hidden, self._witness = {}, gradients.Witness()
+        self._hidden, self._witness = {}, None
         gradients.clear(self.masters.models, to_none)
 
     def watch(self) -> None:
         """Remember the model's gradients, wherever others are kept apart from them."""
-        self._witness = gradients.Witness()
-        watched = [p for p, grad in zip(self.masters.models, gradients.of(self.masters.masters)) if grad is not None]
-        watched += self._hidden
-        for p, grad in zip(watched, gradients.of(watched)):
-            if grad is None:  # the last backward pass did not reach it
-                p.grad = torch.zeros_like(p)
-        self._witness = gradients.Witness(watched)
+        self._witness, pairs = None, zip(self.masters.models, self.masters.masters)
+        if watched := [*[p for p, master in pairs if master.grad is not None], *self._hidden]:
+            self._witness = gradients.Witness(watched)
 
     def drop_cleared(self) -> None:
         """Do to the gradients that are kept apart what `model.zero_grad()` has done to the model's."""
+        if self._witness is None:
+            return
         dropped, written, largest = self._witness.find_cleared()
         if dropped or written:
             master_of = dict(zip(self.masters.models, self.masters.masters))
@@ -131,8 +128,8 @@ class MasteredGroups:
         if not set(self.masters.models).isdisjoint(p[1] if isinstance(p, tuple) else p for p in named):
             raise ValueError("some parameters appear in more than one parameter group.")
 
-    def _needs_master(self, parameter: Tensor) -> bool:
-        return parameter.dtype in HALF_DTYPES and parameter.requires_grad
+    def _lacking_masters(self, params: list[Tensor]) -> list[Tensor]:
+        return [p for p in params if p.dtype in HALF_DTYPES and p.requires_grad]
 
     def _list(self, listed: list[Tensor]) -> None:
         distinct = list(dict.fromkeys(listed))

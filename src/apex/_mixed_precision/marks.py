@@ -21,13 +21,16 @@ class Marks:
         self._record: Tensor | None = None  # of the last step: its flag, then each loss's, then each one's scale
         self._is_fresh = is_set  # whether any loss has had a say since
 
+    def advance(self, scaler: Scaler, name: Hashable) -> None:
+        """Update the scaler, and take its overflow."""
+        if (flag := scaler.advance(self._flags.get((scaler, name)))) is not None:
+            self._flags[scaler, name], self._is_fresh = flag, True
+
     def add(self, scaler: Scaler, name: Hashable, overflow: Tensor) -> None:
+        """For an overflow that several optimizers take."""
         flag = self._flags.get((scaler, name))
-        if flag is None or flag.device != overflow.device:
-            self._flags[scaler, name] = overflow.clone() if flag is None else overflow.maximum(flag.to(overflow))
-        else:
-            torch.maximum(flag, overflow, out=flag)
-        self._is_fresh = True
+        flag = torch.zeros_like(overflow) if flag is None else flag.to(overflow.device)
+        self._flags[scaler, name], self._is_fresh = torch.maximum(flag, overflow, out=flag), True
 
     def pending(self) -> Tensor | None:
         """None if no dynamic scaler has ever had a say."""
@@ -46,9 +49,10 @@ class Marks:
         """`pending`, for a step. They stay set until that has succeeded, and calls `consume`."""
         overflow = self.pending()
         if self._flags and overflow is not None:
-            scales = [scaler.state_on(flag.device)[0] for (scaler, _), flag in self._flags.items()]
-            values = [value.to(scales[-1].device) for value in (overflow, *self._flags.values(), *scales)]
-            if self._record is None or (len(self._record), self._record.device) != (len(values), values[0].device):
+            scales = [scaler.scale_on(flag.device) for (scaler, _), flag in self._flags.items()]
+            device = scales[-1].device
+            values = [v if v.device == device else v.to(device) for v in (overflow, *self._flags.values(), *scales)]
+            if self._record is None or (self._record.numel(), self._record.device) != (len(values), device):
                 self._record = values[0].new_empty(len(values))
             torch.stack(values, out=self._record)
         return overflow

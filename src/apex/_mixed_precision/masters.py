@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from apex._ops import scaling
+from apex._ops.multi_tensor import AT_ONCE, Plan
 from apex._ops.multi_tensor.shards import local_part
 from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import versions
+from apex._ops.torch_private import version_of
 
 Fingerprints = tuple[list[Any], list[Any]]
 
@@ -63,7 +64,7 @@ class Masters:
         if self._unstepped:
             self.settle()
         else:
-            self.follow_model()
+            self._reconcile(self._unstepped, keeps_displaced=True)
 
     def settle(self) -> None:
         """Take in all writes to the model, for good."""
@@ -99,9 +100,9 @@ class Masters:
         self._displaced, self._unstepped = {}, set(self._model_of)
         self._seen = [None] * len(self.models), [None] * len(self.models)
 
-    def copy_to_model(self) -> None:
-        scaling.copy(self.masters, self.models)
-        self.note_copied()
+    def copy_to_model(self, plan: Plan = AT_ONCE) -> None:
+        scaling.copy(self.masters, self.models, plan=plan)
+        plan.then(self.note_copied)
 
     def note_copied(self) -> None:
         """Call after rounding the masters into the model, so that this is not taken for someone else's write."""
@@ -147,7 +148,7 @@ def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def fingerprints(tensors: Sequence[Tensor]) -> Fingerprints:
     """They change when a tensor is replaced or written, other than through `.data`."""
-    return versions(tensors), list(map(Tensor.data_ptr, tensors))
+    return list(map(version_of, tensors)), list(map(Tensor.data_ptr, tensors))
 
 
 def widened(parameter: Tensor) -> Tensor:

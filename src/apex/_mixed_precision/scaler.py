@@ -45,6 +45,7 @@ class Scaler:
         self._overflow_buf = torch.zeros(1, dtype=torch.int32, device="cpu")
         self._on_host: list[Any] = [float(scale), 0]  # the scale and the clean steps, until `_on_device` takes over
         self._on_device: Tensor | None = None
+        self._scale_view: Tensor
         self._revision = 0  # rises whenever the scale may have changed
         self._has_overflow = self._warned = False
 
@@ -66,19 +67,38 @@ class Scaler:
     def current(self, device: torch.device) -> Scalar:
         """The scale now: a number if it is static, or else a 0-dim tensor that later updates leave alone."""
         self.move_to(device)
-        return self.state_on(device)[0].clone() if self.dynamic else self._loss_scale
+        return self.scale_on(device).clone() if self.dynamic else self._loss_scale
 
-    def advance(self) -> Tensor | None:
-        """Update the scale by `_overflow_buf`. Returns the overflow as a 0-dim float32, or None for a static scale."""
+    def advance(self, mark: Tensor | None = None) -> Tensor | None:
+        """Update the scale by `_overflow_buf`. An overflow sets `mark`, a 0-dim float32 that is made if need be.
+
+        Returns that, or None if the scale is static.
+        """
         if not self.dynamic:
             self._unskipped += 1
             return None
         self._revision += 1
         lowest = self._min_loss_scale or LOWEST_SCALE
         highest = min(self._max_loss_scale or _HIGHEST_SCALE, _HIGHEST_SCALE)
-        state = self.state_on(self._overflow_buf.device if self._on_device is None else self._on_device.device)
-        rule = (self._scale_factor, lowest, highest, self._scale_seq_len, self._restarts_count)
-        return update_loss_scale(state, self._overflow_buf.to(state.device), *rule)
+        if self._on_device is None:
+            self.scale_on(self._overflow_buf.device)
+        state: Any = self._on_device
+        flag = self._overflow_buf if self._overflow_buf.device == state.device else self._overflow_buf.to(state.device)
+        if mark is None or mark.device != state.device:
+            mark = state.new_zeros(()) if mark is None else mark.to(state.device)
+        update_loss_scale(
+            state, flag, mark, (self._scale_factor, lowest, highest, self._scale_seq_len, self._restarts_count)
+        )
+        return mark
+
+    def scale_on(self, device: torch.device) -> Tensor:
+        """A view of the dynamic scale itself. Only a move to another device replaces it."""
+        state = self._on_device
+        if state is None or state.device != device:
+            state = torch.tensor(self._on_host, dtype=torch.float32, device="cpu") if state is None else state
+            self._on_device = _moved(state, device)
+            self._scale_view = self._on_device[0]
+        return self._scale_view
 
     def warn_if_exhausted(self, scale: float) -> None:
         if scale <= LOWEST_SCALE and not self._warned:
@@ -122,14 +142,6 @@ class Scaler:
         self._on_host[index] = value
         if self._on_device is not None:
             self._on_device[index].fill_(value)
-
-    def state_on(self, device: torch.device) -> Tensor:
-        """The scale and the count of clean steps. Only a move to another device replaces this tensor."""
-        state = self._on_device
-        if state is None or state.device != device:
-            state = torch.tensor(self._on_host, dtype=torch.float32, device="cpu") if state is None else state
-            state = self._on_device = _moved(state, device)
-        return state
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes that NVIDIA Apex's class has, so that either reads the other's pickles."""

@@ -3,28 +3,26 @@
 import torch
 from torch import Tensor
 
-from apex._ops.gate import use_kernel
+from apex._ops.gate import kernels, use_kernel
 
 
-def update_loss_scale(
-    state: Tensor, flag: Tensor, factor: float, lowest: float, highest: float, window: int, restart: bool
-) -> Tensor:
-    """Updates `state`, a float32 (scale, clean steps). Returns whether `flag` was set, as a new 0-dim float32.
+def update_loss_scale(state: Tensor, flag: Tensor, mark: Tensor, rule: tuple[float, float, float, int, bool]) -> None:
+    """Updates `state`, a float32 (scale, clean steps), by `flag`. If that is set, so is `mark`, a 0-dim float32.
 
-    An overflow divides the scale by `factor`, and every `window` clean steps multiply it. With `restart`, growth
-    also sets the count back to 0.
+    `rule` is (factor, lowest, highest, window, restart). An overflow divides the scale by `factor`, and every `window`
+    clean steps multiply it. With `restart`, growth also sets the count back to 0.
     """
     if use_kernel(state, flag):
-        from apex._kernels.loss_scale import update
-
-        return update(state, flag, factor, lowest, highest, window, restart)
+        kernels("loss_scale").update(state, flag, mark, rule)
+        return
+    factor, lowest, highest, window, restart = rule
     bad, scale = flag.reshape(()) != 0, state[0]
     clean = torch.where(bad, 0, state[1] + 1)
     grows = ~bad & (clean >= window if restart else clean % window == 0)
     kept = torch.where(grows, (scale * factor).clamp(max=highest), scale)
     scale = torch.where(bad, (scale / factor).clamp(min=lowest), kept)
     state.copy_(torch.stack([scale, torch.where(grows & restart, 0, clean)]))
-    return bad.float()
+    mark.masked_fill_(bad, 1)
 
 
 @torch.no_grad()

@@ -19,9 +19,9 @@ def scale(sources: Tensors, targets: Tensors, factor: Scalar, flag: Tensor | Non
         plan.apply(TensorLists([sources, targets]), _SCALE[1, checked], factor, flag=flag)
 
 
-def copy(sources: Tensors, targets: Tensors, skip: Tensor | None = None) -> None:
+def copy(sources: Tensors, targets: Tensors, skip: Tensor | None = None, plan: Plan = AT_ONCE) -> None:
     """targets ← sources, unless `skip` is non-zero, as a write that autograd learns of."""
-    TensorLists([sources, targets], visible=(1,)).apply(_SCALE[1, False], 1.0, skip=skip)
+    plan.apply(TensorLists([sources, targets], visible=(1,)), _SCALE[1, False], 1.0, skip=skip)
 
 
 def scale_each(sources: Tensors, targets: Tensors, factors: Tensor, skip: Tensor | None = None) -> None:

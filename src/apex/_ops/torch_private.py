@@ -1,5 +1,6 @@
 """The private PyTorch names that operations rely on. (Those of amp's O1 are in `apex.amp._autograd_casts`.)"""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,13 +52,35 @@ def addresses_of(tensors: Sequence[Tensor], known: list[int], positions: list[in
     return list(map(Tensor.data_ptr, tensors))
 
 
+version_of = operator.attrgetter(
+    "_version"
+)  # a counter that rises when a tensor is written, other than through `.data`
+
+
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """Counters that rise when a tensor is written in place, other than through `.data`."""
-    return [tensor._version for tensor in tensors]
+    return list(map(version_of, tensors))
+
+
+_allocate_on_gpu = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
+
+
+def empty_like_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For dense tensors. Inductor's allocator takes half the time of the operator, but knows only the current GPU."""
+    if (
+        _allocate_on_gpu
+        and tensors[0].is_cuda
+        and set(map(Tensor.get_device, tensors)) == {torch.cuda.current_device()}
+    ):
+        return [_allocate_on_gpu(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in tensors]
+    return list(map(torch.empty_like, tensors))
 
 
 def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(_global_optimizer_post_hooks or getattr(optimizer, "_optimizer_step_post_hooks", None))
+
+
+def is_profiled() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
@@ -66,7 +89,8 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         torch.autograd._profiler_enabled()
         or _global_optimizer_pre_hooks
         or optimizer._optimizer_step_pre_hooks
-        or has_step_post_hooks(optimizer)
+        or _global_optimizer_post_hooks
+        or optimizer._optimizer_step_post_hooks
     )
 
 

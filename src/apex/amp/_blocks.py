@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from apex._mixed_precision.accumulation import Accumulator, Block, close_block, leave_block, open_block
+from apex._mixed_precision.accumulation import Accumulator, Block, Team
 from apex._mixed_precision.scaler import Scaler, scaled
 from apex._ops.torch_private import gpus_in_use
 
@@ -26,11 +26,12 @@ def scaled_block(
         with _backward_on_this_thread():
             yield loss.float()
         return
+    team = Team(members)
     # One scaler keeps to one device: that of the parameters, wherever the loss is computed.
     device = next(filter(None, [member.device for member in members]), loss.device)
     block = Block(scaler, scaler._revision, scaler.current(device), name)
     scaled_loss = scaled(loss, block.scale)
-    open_block(block, members)
+    team.open(block)
     for member in members:
         member.depth += 1
     try:
@@ -40,9 +41,9 @@ def scaled_block(
         for member in members:
             member.depth -= 1
         if delay_unscale:
-            leave_block(members)
+            team.leave()
         else:
-            close_block(block, members, check=not delay_overflow_check)
+            team.close(block, check=not delay_overflow_check)
 
 
 def _backward_on_this_thread() -> contextlib.AbstractContextManager[None]:

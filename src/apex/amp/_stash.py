@@ -85,7 +85,8 @@ def _step(optimizer: Any, plain: Method, /, *args: Any, **kwargs: Any) -> Any:
     optimizer._opt_called = True  # for schedulers, a skipped step counts
     stash, (closure, arguments_with) = optimizer._amp_stash, split_closure(args, kwargs)
     if closure is None or takes_context(optimizer, plain):
-        loss, (args, kwargs) = evaluated(closure), arguments_with(None)
+        if closure is not None:
+            loss, (args, kwargs) = evaluated(closure), arguments_with(None)
         stash.before_step()
         with _casts.casts(False):
             result = guarded_step(

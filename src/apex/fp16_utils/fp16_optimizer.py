@@ -122,9 +122,7 @@ class FP16_Optimizer(OptimizerWrapper):
         plan.run()
         groups.watch()
         self._is_unscaled, self._has_stepped, self._is_overflow_known = True, False, False
-        found, held = scaler.advance(), self._overflow
-        is_in_place = found is not None and held is not None and held.device == found.device
-        self._overflow = held.copy_(found) if is_in_place else found  # type: ignore[union-attr, arg-type]
+        self._overflow = scaler.advance(None if self._overflow is None else self._overflow.zero_())
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
         """Clip the unscaled gradients and return their norm, or return -1 after an overflow."""

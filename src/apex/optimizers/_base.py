@@ -17,12 +17,12 @@ from apex._ops import gate, scaling
 from apex._ops.multi_tensor import Plan
 from apex._ops.multi_tensor.upload import is_capturing
 from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import is_step_observed
+from apex._ops.torch_private import is_profiled, is_step_observed
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._checkpoint import read_groups, read_state
 from apex.optimizers._clipping import Clipping
 from apex.optimizers._graphs import HeldByGraph, Refilling, on_device
-from apex.optimizers._interface_2019 import per_group
+from apex.optimizers._interface_2019 import Given
 from apex.optimizers._lost_updates import LostUpdates, Source
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step, UpdateRule
@@ -61,10 +61,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient. Returns what `closure` returns."""
         return self._step(closure, context)
 
+    @gate.never_compiled
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drop the gradients, or zero them in place. `set_to_none` overrides the optimizer's `set_grad_none`."""
         if self.set_grad_none if set_to_none is None else set_to_none:
-            super().zero_grad(True)
+            if is_profiled():  # which the base class's range is for. It costs as much as 100 tensors
+                return super().zero_grad(True)
+            for group in self.param_groups:
+                for p in group["params"]:
+                    p.grad = None
             return
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
         if any(type(grad) is not Tensor or grad.requires_grad or grad.is_sparse for grad in grads):
@@ -175,14 +180,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         closure: Closure,
         context: StepContext,
         grad_scaler: Any = None,
-        grads: Any = None,
-        output_params: Any = None,
+        given: Given | None = None,
         rule: UpdateRule | None = None,
     ) -> Any:
         """All is checked and allocated before the plan runs, so a step that raises has changed nothing."""
-        loss, groups, rule = evaluated(closure), self.param_groups, rule or self
-        given = (per_group("grads", grads, groups), per_group("output_params", output_params, groups))
-        all_rows = list(map(Rows, range(len(groups)), groups, *given))
+        loss, groups, rule = None if closure is None else evaluated(closure), self.param_groups, rule or self
+        all_rows = list(map(Rows, range(len(groups)), groups, *(given or ())))
         context, clipping = self._completed(context, grad_scaler, all_rows)
         skip = context.overflow
         if skip is not None and gate.is_free_to_read(skip):
@@ -194,8 +197,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if has_own_masters:
             self._own_masters().settle()
         batches, writes_model = self._batches_of(all_rows, storage, context.masters, rule)
-        self._place_scalars()
-        step = Step(batches, Plan(), context.inverse_scale, skip, clipping)
+        if self.capturable or self._graph.is_captured:
+            self._place_scalars()
+        step = Step(batches, Plan(), context.inverse_scale, skip, clipping, storage)
         is_captured = bool(groups) and is_capturing(self._device_of(groups[0]))
         if is_captured and any(rows.unstored for rows in all_rows):
             raise RuntimeError(
@@ -203,6 +207,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         step.plan.then(self._store_state, all_rows)
         rule._update(step)
+        if context.masters is not None and writes_model:
+            step.plan.then(context.masters.note_copied)
+        elif context.masters is not None:
+            context.masters.copy_to_model(step.plan)
         watch = self._caches.lost_updates
         sample = watch.sample(_rounded_plainly(batches, storage), skip) if not is_captured and watch.is_due() else None
         step.plan.run()
@@ -211,8 +219,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._graph.note_capture(groups)
         if has_own_masters:
             (self._own_masters() if any(rows.unstored for rows in all_rows) else self._watched_masters).note_copied()
-        if context.masters is not None:
-            (context.masters.note_copied if writes_model else context.masters.copy_to_model)()
         return loss
 
     def _completed(
@@ -241,7 +247,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for rows in all_rows:
             check_options(rows.group, self._may_maximize)
             rows.find_state(self.state, self._names_in(rows.group), storage.new)
-            storage.arrange(rows)
+            if storage.weights.key is not None:
+                storage.arrange(rows)
         writes_model = all(rows.copies is None for rows in all_rows)
         if masters is not None and masters.models and writes_model:
             for rows in all_rows:
@@ -259,7 +266,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _count_step(self, step: Step) -> list[Any]:
         """For a rule that counts steps: each group's count. Stochastic rounding takes its noise from it."""
-        dithered, counts = self._storage.dithered_columns(self._state_names), []
+        dithered, counts = step.storage.dithered, []
         for group in self.param_groups:
             counts.append(step.advanced(group.get("step", 0), group["bias_correction"] or bool(dithered)))
             step.plan.then(group.__setitem__, "step", counts[-1])

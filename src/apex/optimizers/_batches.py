@@ -30,7 +30,9 @@ class Batch(NamedTuple):
 class Rows:
     """The parameters of a group that have a gradient, with all that belongs to each. Making them changes nothing."""
 
-    def __init__(self, number: int, group: Group, grads: Sequence[Any] | None, copies: Sequence[Any] | None) -> None:
+    def __init__(
+        self, number: int, group: Group, grads: Sequence[Any] | None = None, copies: Sequence[Any] | None = None
+    ) -> None:
         params = group["params"]
         if grads is None:
             grads = gradients_of(params)

@@ -137,7 +137,7 @@ class FusedWrapper(OptimizerWrapper):
         self._groups.masters.settle()
         self._step_inner(grads, overflow, scale, norms)
         self._report(figures, scale)
-        scaler.advance()
+        scaler.advance(overflow)
         self.cur_iter += 1
         return loss
 

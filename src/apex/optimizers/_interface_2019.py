@@ -16,12 +16,19 @@ from apex.optimizers._batches import Rows
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
 
+Given = tuple[list[Any], list[Any]]  # for each group, a list or None: its gradients, and its outputs
+
+
+def given_to(optimizer: Any, grads: Any, output_params: Any) -> Given:
+    groups = optimizer.param_groups
+    return _per_group("grads", grads, groups), _per_group("output_params", output_params, groups)
+
 
 def with_scale(context: StepContext, scale: Any) -> StepContext:
     return context.scaled(None if scale is None else inverse_of(scale))
 
 
-def per_group(name: str, tensors: Iterable[Any] | None, groups: list[Group]) -> list[Any]:
+def _per_group(name: str, tensors: Iterable[Any] | None, groups: list[Group]) -> list[Any]:
     """`grads` or `output_params`, which is None, flat or nested, as one list (or None) for each group."""
     if tensors is None:
         return [None] * len(groups)

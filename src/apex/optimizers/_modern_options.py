@@ -14,5 +14,5 @@ def take_options(optimizer: Any, defaults: Group, rounding_seed: int, clip_grad_
     vars(optimizer).update(storage, clip_limit=clip_grad_norm)
     if clip_grad_norm is not None:
         optimizer._step_supports_amp_scaling = True
-    if chosen_storage(optimizer).dithered_columns(optimizer._state_names):
+    if chosen_storage(optimizer).dithered:
         defaults["rounding_seed"] = operator.index(rounding_seed)

@@ -10,6 +10,7 @@ from apex._ops.multi_tensor import Plan, Scalar
 from apex._ops.multi_tensor.upload import is_capturing
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._clipping import Clipping
+from apex.optimizers._storage import Storage
 
 
 @dataclasses.dataclass
@@ -21,6 +22,7 @@ class Step:
     scale: Scalar | None  # gradients are to be multiplied by it
     skip: Tensor | None  # if it is not zero, nothing may change
     clipping: Clipping | None
+    storage: Storage
     _advanced: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @property

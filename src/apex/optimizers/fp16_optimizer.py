@@ -11,7 +11,7 @@ from torch import Tensor
 from apex._flat import flat_views
 from apex._mixed_precision import gradients
 from apex._mixed_precision.masters import Masters
-from apex._ops.multi_tensor import Scalar
+from apex._ops.multi_tensor import Plan, Scalar
 from apex.optimizers._flat_groups import FlatGroups
 from apex.optimizers._fused_wrapper import FusedWrapper
 
@@ -41,9 +41,10 @@ class FP16_Optimizer(FusedWrapper):
         def outputs() -> list[list[Any]]:
             return [[None if flat is None else torch.empty_like(flat)] for (flat,) in grads]
 
+        self._groups.masters.copy_to_model(copying := Plan())
         with self._holding_idle_parameters():
             self._update_masters(grads, outputs, overflow, scale, norms, None)
-        self._groups.masters.copy_to_model()
+        copying.run()
 
     @contextlib.contextmanager
     def _holding_idle_parameters(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from apex._mixed_precision.context import PLAIN, StepContext
 from apex._ops.updates.adam import adam, multi_tensor_adam
 from apex._ops.updates.moments import Moments
 from apex.optimizers._base import Closure, FusedOptimizer, Params
-from apex.optimizers._interface_2019 import Adam2019, with_scale
+from apex.optimizers._interface_2019 import Adam2019, given_to, with_scale
 from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
@@ -124,7 +124,9 @@ class FusedAdam(FusedOptimizer):
         if self._is_2019 or not (grads is output_params is scale is grad_norms is None):
             self._check_suits_2019()
             rule = Adam2019(self, grad_norms)
-            return self._step(closure, with_scale(context, scale), grad_scaler, grads, output_params, rule)
+            return self._step(
+                closure, with_scale(context, scale), grad_scaler, given_to(self, grads, output_params), rule
+            )
         return self._step(closure, context, grad_scaler)
 
     @property

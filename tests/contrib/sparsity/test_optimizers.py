@@ -1,3 +1,5 @@
+import copy
+import pickle
 import warnings
 
 import pytest
@@ -85,6 +87,18 @@ def test_masks_hold_against_old_momentum(name, device):
     register(model, optimizer := PLAIN[name](model.parameters()), allow_permutation=False)
     train(model, optimizer, 1)
     ASP.compute_sparse_masks()
+    before = model[2].weight.clone()
+    train(model, optimizer, 2)
+    assert torch.equal(model[2].weight != before, mask_of(model[2]))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize("hook_first", [False, True])
+@pytest.mark.parametrize("name", WITH_MASTERS)
+def test_masks_hold_in_a_copy(name, hook_first, duplicate):
+    model, optimizer = mastered(name, "cpu", hook_first, allow_permutation=False)
+    ASP.compute_sparse_masks()
+    model, optimizer = duplicate((model, optimizer))
     before = model[2].weight.clone()
     train(model, optimizer, 2)
     assert torch.equal(model[2].weight != before, mask_of(model[2]))

@@ -38,4 +38,4 @@ def run():
     fused_adam_cuda.maybe_cast(flag, x[0], torch.ones(8, dtype=torch.uint8))
     scaling.rescale(x, 2.0)
     scaling.scale_each(x, half, one)
-    update_loss_scale(torch.ones(2), flag, 2.0, 1.0, 8.0, 2000, True)
+    update_loss_scale(torch.ones(2), flag, torch.zeros(()), (2.0, 1.0, 8.0, 2000, True))

@@ -58,12 +58,21 @@ class TensorLists:
     def dtypes(self, column: int) -> set[Any]:
         return {bucket.dtypes[column] for bucket in self._layout.buckets}
 
-    def prepare(self, rule: Rule, space: Workspace, scalars: Sequence[Scalar], skip: Tensor | None) -> None:
+    @gate.never_compiled
+    def prepare(
+        self,
+        rule: Rule,
+        space: Workspace,
+        scalars: Sequence[Scalar],
+        per_tensor: Sequence[Tensor],
+        skip: Tensor | None,
+        flag: Tensor | None,
+    ) -> None:
         """Raise what `apply` would, and allocate what it will need."""
-        self._check(rule, (), (*scalars, skip))
+        self._check(rule, per_tensor, (*scalars, skip, flag))
         if self._layout.restrided:
             self._copies.dither = self.dither
-            self._copies.prepare(rule, space, scalars, skip)
+            self._copies.prepare(rule, space, scalars, per_tensor, skip, flag)
         for bucket, runner in zip(self._layout.buckets, self._runners):
             dithered = () if self.dither is None else _dithered_in(bucket, rule, self.dither)
             runner.prepare(rule, space, skip is not None, dithered)
@@ -84,6 +93,18 @@ class TensorLists:
         The vectors in `per_tensor` hold one more scalar for each tensor. `each` and `total` ask for the measures.
         """
         self._check(rule, per_tensor, (*scalars, skip, flag))
+        return self.apply_checked(rule, scalars, per_tensor, skip, flag, each, total)
+
+    def apply_checked(
+        self,
+        rule: Rule,
+        scalars: Sequence[Scalar],
+        per_tensor: Sequence[Tensor],
+        skip: Tensor | None,
+        flag: Tensor | None,
+        each: bool,
+        total: bool,
+    ) -> Measures:
         if not self._splits or rule.measure is None:
             return self._apply_here(rule, scalars, per_tensor, skip, flag, each, total)
         if rule.measure == "finite":
@@ -145,7 +166,9 @@ class TensorLists:
         if addresses is None:
             lists = [bucket.select(column) for column in self.columns if column is not None]
             return KernelRunner(bucket, [list(map(Tensor.data_ptr, tensors)) for tensors in lists])
-        return KernelRunner(bucket, list(map(bucket.select, addresses)))
+        return KernelRunner(
+            bucket, addresses if len(bucket.positions) == self.count else list(map(bucket.select, addresses))
+        )
 
     def _check(self, rule: Rule, per_tensor: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         for scalar in scalars:

@@ -27,7 +27,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[torch.device, dict[torch.dtype, Tensor]] = {}
-        self._small: dict[torch.device, Tensor] = {}
+        self.small: dict[torch.device, Tensor] = {}
         self.used = 0  # bytes. Setting it back gives up all that has been taken since
 
     def reserve(self, device: torch.device, size: int) -> None:
@@ -38,12 +38,9 @@ class Workspace:
             self._buffers[device] = {torch.uint8: torch.empty(rounded, dtype=torch.uint8, device=device)}
 
     def reserve_small(self, device: torch.device) -> None:
-        """Make room for scalars, and for vectors with an entry for each tensor. `free_small` opens it."""
-        if device.type != "cpu" and device not in self._small:
-            self._small[device] = torch.empty(_SMALL_BYTES, dtype=torch.uint8, device=device)
-
-    def free_small(self) -> None:
-        self._small = {}
+        """Make room for scalars, and for vectors with an entry for each tensor. Clearing `small` opens it."""
+        if device.type != "cpu" and device not in self.small:
+            self.small[device] = torch.empty(_SMALL_BYTES, dtype=torch.uint8, device=device)
 
     def like(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """`torch.empty_like`, for a dense tensor."""

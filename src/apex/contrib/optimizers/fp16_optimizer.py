@@ -11,8 +11,8 @@ from apex.optimizers._fused_wrapper import FusedWrapper
 
 
 class _AllMastered(MasteredGroups):
-    def _needs_master(self, parameter: Tensor) -> bool:
-        return True
+    def _lacking_masters(self, params: list[Tensor]) -> list[Tensor]:
+        return params
 
 
 class FP16_Optimizer(FusedWrapper):

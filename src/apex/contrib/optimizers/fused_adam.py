@@ -4,7 +4,7 @@ from typing import Any
 
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex.optimizers._base import Closure, FusedOptimizer, Params
-from apex.optimizers._interface_2019 import Adam2019, with_scale
+from apex.optimizers._interface_2019 import Adam2019, given_to, with_scale
 from apex.optimizers._options import check_options
 
 
@@ -54,4 +54,6 @@ class FusedAdam(FusedOptimizer):
 
         `grad_norms` has the norm of each group's still scaled gradients; one that is missing is computed.
         """
-        return self._step(closure, with_scale(context, scale), None, grads, output_params, Adam2019(self, grad_norms))
+        return self._step(
+            closure, with_scale(context, scale), None, given_to(self, grads, output_params), Adam2019(self, grad_norms)
+        )

@@ -7,7 +7,7 @@ from torch.optim.optimizer import required
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex.optimizers import fused_sgd
 from apex.optimizers._base import Closure, Params
-from apex.optimizers._interface_2019 import with_scale
+from apex.optimizers._interface_2019 import given_to, with_scale
 
 
 class FusedSGD(fused_sgd.FusedSGD):
@@ -38,4 +38,4 @@ class FusedSGD(fused_sgd.FusedSGD):
         context: StepContext = PLAIN,
     ) -> Any:
         """The arguments are those of `apex.contrib.optimizers.FusedAdam.step`; `grad_norms` is ignored."""
-        return self._step(closure, with_scale(context, scale), None, grads, output_params)
+        return self._step(closure, with_scale(context, scale), None, given_to(self, grads, output_params))

@@ -1,6 +1,8 @@
 """The ways in which an optimizer can keep weights and moments. A new one is a file here, and an entry below."""
 
 import functools
+import itertools
+from typing import Any
 
 import torch
 
@@ -29,19 +31,18 @@ _MOMENT_OPTIONS = {"exp_avg": "exp_avg_dtype", "exp_avg_sq": "exp_avg_sq_dtype"}
 
 def chosen_storage(optimizer: object, has_wide_moments: bool = False) -> Storage:
     """What the options of FusedAdam or FusedLAMB ask for. They are attributes of the same names."""
-    ways = tuple([name for name in WEIGHT_FORMATS if getattr(optimizer, name, False)])
-    return _storage(ways, tuple([getattr(optimizer, name) for name in _MOMENT_OPTIONS.values()]), has_wide_moments)
+    return _storage(tuple(map(vars(optimizer).get, (*WEIGHT_FORMATS, *_MOMENT_OPTIONS.values()))), has_wide_moments)
 
 
 @functools.cache
-def _storage(ways: tuple[str, ...], dtypes: tuple[torch.dtype | None, ...], has_wide_moments: bool) -> Storage:
+def _storage(options: tuple[Any, ...], has_wide_moments: bool) -> Storage:
+    ways, dtypes = list(itertools.compress(WEIGHT_FORMATS, options)), options[len(WEIGHT_FORMATS) :]
     for option, dtype in zip(_MOMENT_OPTIONS.values(), dtypes):
         if dtype is not None and dtype not in MOMENT_FORMATS:
             raise ValueError(f"{option} is {dtype}, but it must be {' or '.join(map(str, MOMENT_FORMATS))}.")
     if len(ways) > 1:
         raise ValueError(f"{' and '.join(ways)} are different ways to keep small updates. Choose one.")
-    return PLAIN_STORAGE._replace(
-        weights=WEIGHT_FORMATS[ways[0]] if ways else PLAIN_STORAGE.weights,
-        moments={name: MOMENT_FORMATS[dtype] for name, dtype in zip(_MOMENT_OPTIONS, dtypes) if dtype is not None},
-        has_wide_moments=has_wide_moments,
-    )
+    weights, moments = WEIGHT_FORMATS[ways[0]] if ways else PLAIN_STORAGE.weights, list(map(MOMENT_FORMATS.get, dtypes))
+    dithered = [column for column, its in enumerate([weights, *moments], 1) if its is not None and its.is_dithered]
+    chosen = {name: its for name, its in zip(_MOMENT_OPTIONS, moments) if its is not None}
+    return Storage(weights, chosen, PLAIN_STORAGE.readable, has_wide_moments, tuple(dithered))

@@ -1,6 +1,6 @@
 """An optimizer's formats together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,7 @@ class Storage(NamedTuple):
     moments: Mapping[str, MomentFormat]  # those that were chosen, by the name of the state
     readable: tuple[WeightFormat, ...]  # whose checkpoints it takes
     has_wide_moments: bool = False  # whether the others are float32 even for plain 16-bit weights
-
-    def dithered_columns(self, names: Sequence[str]) -> tuple[int, ...]:
-        """Among the lists (gradients, weights, the moments of these `names`)."""
-        formats: list[Any] = [self.weights, *map(self.moments.get, names)]
-        return tuple([column for column, its in enumerate(formats, 1) if its is not None and its.is_dithered])
+    dithered: tuple[int, ...] = ()  # which of the lists (gradients, weights, exp_avg, exp_avg_sq) are rounded at random
 
     def new(self, parameter: Tensor, name: str) -> Tensor:
         if name == self.weights.key:
@@ -28,11 +24,10 @@ class Storage(NamedTuple):
         return (self.moments.get(name) or MomentFormat(self._usual_dtype(parameter))).new(parameter)
 
     def arrange(self, rows: Rows) -> None:
-        """Give the rule its weights and copies."""
-        if self.weights.key is not None:
-            extras = rows.find_extras(self.weights.key, self.weights.dtypes, self.new)
-            if any(extra is not None for extra in extras):
-                self.weights.arrange(rows, extras)
+        """For a weight format with a `key`: give the rule its weights and copies."""
+        extras = rows.find_extras(self.weights.key or "", self.weights.dtypes, self.new)
+        if any(extra is not None for extra in extras):
+            self.weights.arrange(rows, extras)
 
     def loaded_moment(self, parameter: Tensor, name: str, saved: Tensor) -> Tensor:
         """Unless a format was chosen, no value is rounded below float32."""

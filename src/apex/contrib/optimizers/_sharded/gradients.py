@@ -54,12 +54,15 @@ class Gradients:
     def send(self, factor: Tensor | None = None) -> None:
         """Start reducing the accumulator, times `factor`."""
         self.receive()
-        flat, after = self._take(), self._factor
-        if flat.dtype == torch.float16:  # whose sum could overflow where the mean does not
-            flat, after = torch.mul(flat, after, out=None if self._persists else flat), 1.0
-        if factor is not None:
-            flat = torch.mul(flat, factor, out=None if self._persists else flat)
-        received = torch.empty_like(self.shard)
+        # All is allocated before the accumulator is given up, so that running out of memory loses no gradient.
+        received, after = torch.empty_like(self.shard), self._factor
+        factors: list[Any] = [] if factor is None else [factor]
+        if received.dtype == torch.float16:  # whose sum could overflow where the mean does not
+            factors, after = [after, *factors], 1.0
+        scaled = self._new_flat() if factors and self._persists else None
+        flat = self._take()
+        for each in factors:
+            flat = torch.mul(flat, each, out=flat if scaled is None else scaled)
         self._in_flight = reduce_scatter(received, flat, self._bucket.grid.shards, async_op=True), received, after
 
     def receive(self) -> None:
