@@ -117,6 +117,12 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self._shared["step"] = 0
         self._place_scalars()
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Collective after construction, since it broadcasts."""
+        super().add_param_group(param_group)
+        if self._is_built:
+            self._place_scalars()
+
     def parameter(self, *args: Any) -> Tensor:
         """One parameter, by its group and its index there, or by a `ParameterFragment`."""
         if len(args) == 1 and isinstance(args[0], self.ParameterFragment):
