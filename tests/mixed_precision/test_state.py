@@ -1,6 +1,7 @@
 """Reading changes nothing, loading replaces everything, and no write to the model or its gradients is missed."""
 
 import copy
+import gc
 import math
 import pickle
 import weakref
@@ -222,6 +223,7 @@ def test_a_replaced_parameter_is_freed():
     del p
     backward(loss(1.0), optimizer)
     optimizer.step(), steps(own, params, [0])
+    gc.collect()
     assert [reference() for reference in old] == [None, None]
 
 

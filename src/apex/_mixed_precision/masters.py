@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from apex._ops import scaling
 from apex._ops.multi_tensor import AT_ONCE, Plan
@@ -14,6 +15,9 @@ from apex._ops.precision import compute_dtype
 from apex._ops.torch_private import version_of
 
 Fingerprints = tuple[list[Any], list[Any]]
+
+# For a master: what `follow_model` has overwritten, until the next step. Several optimizers may hold one master.
+_displaced: Any = WeakIdKeyDictionary()
 
 
 class Masters:
@@ -29,7 +33,6 @@ class Masters:
         self.masters: list[Tensor] = []
         # By the id of the master, since a tensor hashes in Python.
         self._model_of: dict[int, Tensor] = {}
-        self._displaced: dict[int, Tensor] = {}  # what `follow_model` has overwritten, until the next step
         self._unstepped: set[int] = set()  # new or loaded: for these, writes that leave no fingerprint count too
         self._seen: Fingerprints = ([], [])
 
@@ -45,7 +48,6 @@ class Masters:
                 stepped.add(id(master))
         self._model_of = dict(zip(map(id, masters), models))
         self._unstepped = self._model_of.keys() - (stepped - self._unstepped)
-        self._displaced = {key: value for key, value in self._displaced.items() if key in stepped}
         self.models, self.masters = models, masters
 
     def models_of(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -69,16 +71,18 @@ class Masters:
     def settle(self) -> None:
         """Take in all writes to the model, for good."""
         self._reconcile(self._unstepped, keeps_displaced=False)
-        self._displaced = {}
+        self._drop_displaced()
 
     def value_of(self, master: Tensor) -> Tensor:
         """What the next step will start from, where it fits the model. This is what a checkpoint holds."""
-        displaced, model = self._displaced.get(id(master)), self._model_of[id(master)]
-        if displaced is None or (displaced.shape, master.device) != (model.shape, model.device):
+        displaced, model = _displaced.get(master), self._model_of[id(master)]
+        if displaced is None or not displaced.shape == master.shape == model.shape:
             return master.detach()
-        own, plain = local_part(master), local_part(model)
+        own, plain = local_part(master), local_part(model).to(master.device)
         was_written = (own.to(plain.dtype) == plain) & (own != plain)
-        local_part(value := torch.empty_like(master)).copy_(own.where(was_written, local_part(displaced)))
+        local_part(value := torch.empty_like(master)).copy_(
+            own.where(was_written, local_part(displaced).to(own.device))
+        )
         return value
 
     def move_to_models(self) -> None:
@@ -97,7 +101,8 @@ class Masters:
         self.note_loaded()
 
     def note_loaded(self) -> None:
-        self._displaced, self._unstepped = {}, set(self._model_of)
+        self._drop_displaced()
+        self._unstepped = set(self._model_of)
         self._seen = [None] * len(self.models), [None] * len(self.models)
 
     def copy_to_model(self, plan: Plan = AT_ONCE) -> None:
@@ -106,7 +111,12 @@ class Masters:
 
     def note_copied(self) -> None:
         """Call after rounding the masters into the model, so that this is not taken for someone else's write."""
-        self._seen, self._displaced, self._unstepped = fingerprints(self.models), {}, set()
+        self._drop_displaced()
+        self._seen, self._unstepped = fingerprints(self.models), set()
+
+    def _drop_displaced(self) -> None:
+        for master in self.masters if _displaced else ():
+            _displaced.pop(master, None)
 
     def _reconcile(self, regardless: set[int], keeps_displaced: bool) -> None:
         now = fingerprints(self.models)
@@ -116,7 +126,7 @@ class Masters:
             if marks != seen or id(master) in regardless:
                 value = self.value_of(master)
                 if keeps_displaced:
-                    value = self._displaced[id(master)] = value.to(model.device, copy=True)
+                    value = _displaced[master] = value.to(model.device, copy=True)
                 _fit(master, value, model)
         self._seen = now
 
@@ -125,16 +135,14 @@ class Masters:
         return {
             "models": self.models,
             "masters": self.masters,
-            "_loaded": {
-                master: self._displaced[id(master)] for master in self.masters if id(master) in self._displaced
-            },
+            "_loaded": {master: _displaced[master] for master in self.masters if master in _displaced},
             "settled": [now == seen and id(master) not in self._unstepped for master, now, seen in marks],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Masters.__init__(self)
         self.track(state["models"], state["masters"])
-        self._displaced = {id(master): value for master, value in state["_loaded"].items()}
+        _displaced.update(state["_loaded"])
         for index, master in enumerate(self.masters):
             if "settled" in state and state["settled"][index]:
                 self._unstepped.remove(id(master))

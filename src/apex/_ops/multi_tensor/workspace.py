@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16
-# A GPU's allocator serves requests of up to 1 MiB from a pool of their own, which this fills.
-_SMALL_BYTES = 2**20
+# A GPU's allocator serves requests of up to 1 MiB from a pool of their own. This is room in it.
+_SMALL_BYTES = 2**18
 
 
 def padded(sizes: Iterable[int]) -> int:
