@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from apex._mixed_precision import reports
+from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from support import no_host_sync
 
@@ -23,6 +24,7 @@ def warnings_of(make, device, dtype=BF16, rate=lambda step: 1e-5, gradient=torch
         with no_host_sync() if device.type == "cuda" else contextlib.nullcontext():
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = rate(step)
+                optimizer.zero_grad()
                 for p in params:
                     p.grad = gradient(p)
                 optimizer.step()
@@ -69,6 +71,11 @@ def test_none_where_small_updates_are_kept(option, anywhere):
 )
 def test_none_while_nothing_is_really_lost(case, anywhere):
     assert warnings_of(lambda params: FusedAdam(params, clip_grad_norm=100.0), anywhere, **case) == []
+
+
+@pytest.mark.parametrize(("options", "count"), [({"store_params": False}, 1), ({"dtype": BF16}, 1), ({}, 0)])
+def test_the_sharded_adam(options, count, anywhere, one_rank):
+    assert len(warnings_of(lambda params: DistributedFusedAdam(params, capturable=True, **options), anywhere)) == count
 
 
 def test_a_rate_that_has_decayed_is_noticed(anywhere):

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 from apex._mixed_precision import grad_scaler as edge
-from apex._mixed_precision.checkpoints import MASTER, MASTERS, split_masters
+from apex._mixed_precision.checkpoints import MASTER, MASTERS, without
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex._mixed_precision.masters import Masters
 from apex._mixed_precision.step import evaluated
 from apex._ops import gate, scaling
 from apex._ops.multi_tensor import Plan
 from apex._ops.multi_tensor.upload import is_capturing
-from apex._ops.precision import HALF_DTYPES
 from apex._ops.torch_private import is_profiled, is_step_observed
+from apex.optimizers import _checkpoint
 from apex.optimizers._batches import Batch, Rows
-from apex.optimizers._checkpoint import read_groups, read_state
 from apex.optimizers._clipping import Clipping
-from apex.optimizers._graphs import HeldByGraph, Refilling, on_device
+from apex.optimizers._graphs import HeldByGraph, on_device, refill
 from apex.optimizers._interface_2019 import Given
-from apex.optimizers._lost_updates import LostUpdates, Source
+from apex.optimizers._lost_updates import LostUpdates
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step, UpdateRule
 from apex.optimizers._storage import PLAIN_STORAGE, Storage
@@ -100,22 +99,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         before = self.param_groups, self.state
         # The base class would round the state to each parameter's dtype, so it is shown the groups alone.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, saved: self._read(saved, states)),
+            self.register_load_state_dict_pre_hook(lambda _, saved: _checkpoint.read(self, saved, states)),
             self.register_load_state_dict_post_hook(lambda _: self._install(states, *before), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """The options too, which the base class would drop; but no hooks, nor methods that others patched in."""
-        dropped = ("_optimizer_", "_caches", "_graph", "_watched_masters")
-        state = {k: v for k, v in vars(self).items() if not k.startswith(dropped) and not inspect.isroutine(v)}
+        own = without(vars(self), "_caches", "_held_by_graph", "_watched_masters")
+        state = {k: v for k, v in own.items() if not k.startswith("_optimizer_") and not inspect.isroutine(v)}
         return {**state, "_masters": self._own_masters()} if self._storage.weights.key == MASTER else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In pickles of format 1, the masters are not in the state yet."""
-        super().__setstate__(
-            {k: v for k, v in state.items() if k not in ("_masters", "_device_rates", "_noise_starts")}
-        )
+        super().__setstate__(without(state, "_masters", "_device_rates", "_noise_starts", "_owners"))
         if (masters := state.get("_masters")) is not None:
             self._watched_masters, params = masters, {p for group in self.param_groups for p in group["params"]}
             for p, master in zip(masters.models, masters.masters):
@@ -148,7 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return Masters()
 
     @functools.cached_property
-    def _graph(self) -> HeldByGraph:
+    def _held_by_graph(self) -> HeldByGraph:
         return HeldByGraph()
 
     # What a subclass may override.
@@ -197,7 +194,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if has_own_masters:
             self._own_masters().settle()
         batches, writes_model = self._batches_of(all_rows, storage, context.masters, rule)
-        if self.capturable or self._graph.is_captured:
+        if self.capturable or self._held_by_graph.is_captured:
             self._place_scalars()
         step = Step(batches, Plan(), context.inverse_scale, skip, clipping, storage)
         is_captured = bool(groups) and is_capturing(self._device_of(groups[0]))
@@ -211,12 +208,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             step.plan.then(context.masters.note_copied)
         elif context.masters is not None:
             context.masters.copy_to_model(step.plan)
-        watch = self._caches.lost_updates
-        sample = watch.sample(_rounded_plainly(batches, storage), skip) if not is_captured and watch.is_due() else None
+        watch, sample = self._caches.lost_updates, None
+        if not is_captured and watch.is_due():
+            sample = watch.sample([(batch.lists, batch.group["lr"]) for batch in batches], storage.weights.dtypes, skip)
         step.plan.run()
         watch.note_step(sample)
         if is_captured:
-            self._graph.note_capture(groups)
+            self._held_by_graph.note_capture(groups)
         if has_own_masters:
             (self._own_masters() if any(rows.unstored for rows in all_rows) else self._watched_masters).note_copied()
         return loss
@@ -231,7 +229,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         context = clipping.applied(
             edge.completed(context, self, grad_scaler, lambda: clipping.overflow), self.clip_limit
         )
-        held = self.grad_norm if self._graph.is_captured else None
+        held = self.grad_norm if self._held_by_graph.is_captured else None
         self.grad_norm = clipping.norm if held is None else held.copy_(clipping.norm)
         return context, clipping
 
@@ -282,7 +280,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return (group["params"] or next(filter(None, lists), None) or [torch.empty(0)])[0].device
 
     def _place_scalars(self) -> None:
-        self._graph.restore(self.param_groups)
+        self._held_by_graph.restore(self.param_groups)
         for group in self.param_groups if self.capturable else ():
             on_device(group, "lr", device := self._device_of(group))
             on_device(group, "step", device)
@@ -298,62 +296,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._watched_masters
 
     def _finish_saving(self, saved: dict[str, Any]) -> None:
-        weights, masters = self._storage.weights, self._own_masters()
-        for group in saved["param_groups"]:
-            for name, value in group.items():
-                if name in ("lr", "step") and isinstance(value, Tensor):
-                    group[name] = int(value) if name == "step" and not self.capturable else value.clone()
-        for key, entry in saved["state"].items():
-            if isinstance(entry, dict):
-                changed: Any = {"step": int(entry["step"])} if isinstance(entry.get("step"), Tensor) else {}
-                if MASTER in entry:
-                    changed[MASTER] = masters.value_of(entry[MASTER])
-                elif weights.key in entry:
-                    changed[weights.key] = weights.saved(entry[weights.key])
-                saved["state"][key] = {**entry, **changed} if changed else entry
+        _checkpoint.finish_saving(saved, self._storage, self._own_masters(), self.capturable)
 
-    @torch.no_grad()
-    def _read(self, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
-        """Put each parameter's checked state into `states`, and return the rest."""
-        saved, masters = split_masters(saved, self.param_groups)
-        groups = read_groups(saved["param_groups"], self.param_groups, self.defaults, self._may_maximize)
-        storage, others = self._storage, saved["state"]
-        for group, own, its_masters in zip(groups, self.param_groups, masters):
-            names, found = list(filter(None, self._names_in(group))), {}
-            for key, p, master in zip(group["params"], own["params"], its_masters):
-                if entry := read_state(others.pop(key, {}), master, p, key, names, storage):
-                    found[p] = entry
-            if any(
-                master is not None and p.dtype not in storage.weights.dtypes
-                for p, master in zip(own["params"], its_masters)
-            ):
-                group[MASTERS] = its_masters  # for an amp.initialize that is yet to come
-            self._read_group(group, found)
-            states.update(found)
-        return {"state": others, "param_groups": groups}
-
-    @torch.no_grad()
     def _install(self, states: dict[Tensor, dict[str, Any]], old_groups: list[Group], old_states: Any) -> None:
-        is_captured, storage, refill = self._graph.is_captured, self._storage, Refilling()
-
-        def initial(p: Tensor, name: str) -> Any:
-            return 0 if name == "step" else storage.new(p, name)
-
         self._place_scalars()
-        for old, group in zip(old_groups, self.param_groups) if self.capturable or is_captured else ():
-            refill({name: old[name] for name in ("lr", "step", "exp_avg_sq") if name in old}, group)
-            for p in group["params"]:
-                if p in old_states and (p in states or is_captured):
-                    refill(
-                        old_states[p], states.setdefault(p, {}), functools.partial(initial, p) if is_captured else None
-                    )
+        if self.capturable or self._held_by_graph.is_captured:
+            initial = self._storage.new if self._held_by_graph.is_captured else None
+            refill(old_groups, self.param_groups, old_states, states, initial)
         self.state.update(states)
         self._caches.tables.clear()
         self._caches.lost_updates.note_step(None)
         self._own_masters().note_loaded()
-
-
-def _rounded_plainly(batches: list[Batch], storage: Storage) -> list[Source]:
-    dtypes = set(HALF_DTYPES).difference(storage.weights.dtypes)
-    columns = [(*batch.lists.columns[:2], batch.group["lr"]) for batch in batches if batch.lists.dtypes(1) & dtypes]
-    return [(p, grad, lr) for grads, weights, lr in columns for grad, p in zip(grads, weights) if p.dtype in dtypes]

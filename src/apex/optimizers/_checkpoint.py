@@ -1,13 +1,49 @@
-"""Reads an optimizer's state dict: ours, NVIDIA Apex's or torch.optim's."""
+"""A fused optimizer's state dict. It reads ours, NVIDIA Apex's and torch.optim's."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from apex._mixed_precision.checkpoints import check_sizes
+from apex._mixed_precision.checkpoints import MASTER, MASTERS, check_sizes, split_masters
+from apex._mixed_precision.masters import Masters
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._storage import Storage
+
+
+def finish_saving(saved: dict[str, Any], storage: Storage, masters: Masters, capturable: bool) -> None:
+    """Counts become numbers, and no scalar stays the tensor that training goes on to change."""
+    for group in saved["param_groups"]:
+        for name in ("lr", "step"):
+            if isinstance(value := group.get(name), Tensor):
+                group[name] = int(value) if name == "step" and not capturable else value.clone()
+    for key, entry in saved["state"].items():
+        if isinstance(entry, dict):
+            changed: Any = {"step": int(entry["step"])} if isinstance(entry.get("step"), Tensor) else {}
+            if MASTER in entry:
+                changed[MASTER] = masters.value_of(entry[MASTER])
+            elif (extra := storage.weights.key) in entry:
+                changed[extra] = storage.weights.saved(entry[extra])
+            saved["state"][key] = {**entry, **changed} if changed else entry
+
+
+@torch.no_grad()
+def read(optimizer: Any, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
+    """Put each parameter's checked state into `states`, and return the rest. The optimizer is not changed."""
+    saved, masters = split_masters(saved, optimizer.param_groups)
+    groups = read_groups(saved["param_groups"], optimizer.param_groups, optimizer.defaults, optimizer._may_maximize)
+    storage, others = optimizer._storage, saved["state"]
+    for group, own, its_masters in zip(groups, optimizer.param_groups, masters):
+        names, found = list(filter(None, optimizer._names_in(group))), {}
+        for key, p, master in zip(group["params"], own["params"], its_masters):
+            if entry := _read_state(others.pop(key, {}), master, p, key, names, storage):
+                found[p] = entry
+            if master is not None and p.dtype not in storage.weights.dtypes:
+                group[MASTERS] = its_masters  # for an amp.initialize that is yet to come
+        optimizer._read_group(group, found)
+        states.update(found)
+    return {"state": others, "param_groups": groups}
 
 
 def read_groups(
@@ -25,7 +61,7 @@ def read_groups(
     return completed
 
 
-def read_state(
+def _read_state(
     saved: dict[str, Any], master: Tensor | None, parameter: Tensor, key: Any, names: Sequence[str], storage: Storage
 ) -> dict[str, Any]:
     """A copy of one parameter's state, on its device, in its layout and in our formats."""

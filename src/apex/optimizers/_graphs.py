@@ -41,25 +41,34 @@ class HeldByGraph:
                 )
 
 
-class Refilling:
-    """Loads values into the tensors that were there."""
+@torch.no_grad()
+def refill(
+    old_groups: Sequence[Group],
+    groups: Sequence[Group],
+    old_states: Any,
+    states: dict[Tensor, dict[str, Any]],
+    initial: Callable[[Tensor, str], Tensor] | None = None,
+) -> None:
+    """Put the old tensors back, with the values just loaded. Any that was not loaded is dropped, or gets `initial`."""
+    counts: dict[int, Any] = {}  # parameters may share one
+    for old, group in zip(old_groups, groups):
+        for name in old.keys() & group.keys() & {"lr", "step", "exp_avg_sq"}:
+            group[name] = _refilled(old[name], group[name], counts)
+        for p in group["params"]:
+            for name, held in old_states.get(p, {}).items():
+                if initial is not None and isinstance(held, Tensor) and name not in states.setdefault(p, {}):
+                    states[p][name] = 0 if name == "step" else initial(p, name)
+                if name in states.get(p, ()):
+                    states[p][name] = _refilled(held, states[p][name], counts)
 
-    def __init__(self) -> None:
-        self._counts: dict[int, Any] = {}  # parameters may share one
 
-    def __call__(self, old: dict[str, Any], new: dict[str, Any], initial: Callable[[str], Any] | None = None) -> None:
-        """Put the tensors of `old` into `new`. One that `new` lacks gets its `initial` value, if that is given."""
-        for name, held in old.items():
-            if name in new or (initial is not None and isinstance(held, Tensor)):
-                new[name] = self._refilled(held, new[name] if name in new or initial is None else initial(name))
-
-    def _refilled(self, held: Any, value: Any) -> Any:
-        if isinstance(held, list) and isinstance(value, list) and len(held) == len(value):
-            return list(map(self._refilled, held, value))
-        if not isinstance(held, Tensor) or held is value:
-            return value
-        if isinstance(value, Tensor):
-            fits = (value.shape, value.dtype, value.device) == (held.shape, held.dtype, held.device)
-            return held.copy_(value) if fits else value
-        is_number = isinstance(value, (int, float)) and held.numel() == 1
-        return held.fill_(value) if is_number and self._counts.setdefault(id(held), value) == value else value
+def _refilled(held: Any, value: Any, counts: dict[int, Any]) -> Any:
+    if isinstance(held, list) and isinstance(value, list) and len(held) == len(value):
+        return [_refilled(*pair, counts) for pair in zip(held, value)]
+    if not isinstance(held, Tensor) or held is value:
+        return value
+    if isinstance(value, Tensor):
+        fits = (value.shape, value.dtype, value.device) == (held.shape, held.dtype, held.device)
+        return held.copy_(value) if fits else value
+    is_number = isinstance(value, (int, float)) and held.numel() == 1
+    return held.fill_(value) if is_number and counts.setdefault(id(held), value) == value else value

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from apex._mixed_precision import reports
 from apex._ops.gate import PLAIN_TYPES
-from apex._ops.multi_tensor import Scalar
+from apex._ops.multi_tensor import Scalar, TensorLists
+from apex._ops.precision import HALF_DTYPES
 from apex._ops.torch_private import is_plain_eager
 
 _TENSORS, _ELEMENTS = 16, 1024  # of a sample, and of each tensor in it
 _LONGEST_PAUSE = 256  # steps between samples. It begins at 1, and doubles
 _TOLERATED_SHARE = 0.5
-
-Source = tuple[Tensor, Tensor, Scalar]  # 16-bit weights that are rounded to the nearest, their gradient and their rate
 
 
 class LostUpdates:
@@ -39,9 +38,21 @@ class LostUpdates:
         step = self._steps + 1
         return not self._has_warned and (step & (step - 1) == 0 or step % _LONGEST_PAUSE == 0)
 
-    def sample(self, sources: Sequence[Source], skip: Tensor | None) -> Any:
-        """Tensors are drawn by their sizes, so the share is that of all elements."""
-        sources = [source for source in sources if type(source[0]) in PLAIN_TYPES and not source[0].is_meta]
+    def sample(
+        self, updates: Sequence[tuple[TensorLists, Scalar]], kept: Sequence[torch.dtype], skip: Tensor | None
+    ) -> Any:
+        """Of lists that start with gradients and weights, each with its rate. The `kept` dtypes lose nothing.
+
+        Tensors are drawn by their sizes, so the share is that of all elements.
+        """
+        dtypes = set(HALF_DTYPES).difference(kept)
+        sources = [
+            (weights, grad, rate)
+            for lists, rate in updates
+            if lists.dtypes(1) & dtypes
+            for grad, weights in zip(*lists.columns[:2])
+            if weights.dtype in dtypes and type(weights) in PLAIN_TYPES and not weights.is_meta
+        ]
         ends = list(itertools.accumulate(weights.numel() for weights, _, _ in sources))
         if not (ends and ends[-1] and is_plain_eager()):
             return None

@@ -25,7 +25,8 @@ from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.unscaling import UnscalingOptimizer
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._checkpoint import read_groups
-from apex.optimizers._graphs import HeldByGraph, Refilling, on_device
+from apex.optimizers._graphs import HeldByGraph, on_device
+from apex.optimizers._lost_updates import LostUpdates
 from apex.optimizers._options import check_options
 
 _disable_pre_forward_hook = on_first_use.without_waiting
@@ -110,6 +111,8 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self.redundant_size = grid.replica_count
         self._param_buffers: dict[Any, Tensor] = {}
         self._graph = HeldByGraph()
+        fix = "Pass store_params=True with dtype=torch.float32 or, for bfloat16, store_param_remainders=True."
+        self._lost_updates = LostUpdates(type(self).__name__, fix)
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**defaults, "weight_decay": weight_decay}, grid)
         if isinstance(device, (str, torch.device)) and torch.device(device).type not in ("cuda", self.device.type):
@@ -209,13 +212,14 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self.init_params([p for p in reversed(self._unplaced) if p.requires_grad or states[p]["exp_avg_sq"].any()])
         for bucket, state in zip(self._buckets, self._states):
             state.load([states[p] for p in bucket.params])
+        self._place_scalars()
+        self._lost_updates.note_step(None)
         for own, group in zip(self.param_groups, groups):
             if self.capturable:
-                Refilling()({"lr": own["lr"]}, group)
+                group["lr"] = own["lr"].fill_(group["lr"])
             own.update({**group, "params": own["params"]})
         before = self._shared["step"]
         self._shared["step"] = before.fill_(step) if isinstance(before, Tensor) else step
-        self._place_scalars()
 
     @property
     def _states(self) -> list[AdamState]:
@@ -267,15 +271,17 @@ class DistributedFusedAdam(UnscalingOptimizer):
         travelling = sorted((bucket.gather_bytes for bucket in self._buckets), key=sum, reverse=True)
         at_once = travelling if overlaps else travelling[: self.pipeline_size + 1]
         working = max((state.update_bytes() for state in self._states), key=sum, default=[])
+        samples: list[Any] | None = [] if not is_capturing(self.device) and self._lost_updates.is_due() else None
         ensure_room(self.device, itertools.chain(*at_once, working))
         self._shared["step"] += 1 if skip is None else skip == 0
         for number in sorted(range(len(self._buckets)), key=self._turn_in_forward):
             if slots := self._trainable_slots(self._buckets[number]):
-                rule = functools.partial(self._apply_rule, factor=factor, skip=skip)
+                rule = functools.partial(self._apply_rule, factor=factor, skip=skip, samples=samples)
                 new = self._states[number].update(self._gradients[number].pieces, slots, rule, skip)
                 self._start_gather(number, new, [slot for group in slots.values() for slot in group], skip)
                 if not overlaps:
                     on_first_use.land(list(self._params_buckets.values())[: -self.pipeline_size])
+        self._lost_updates.note_step(samples[0] if samples else None)
         if overlaps:
             on_first_use.land_on_first_use(list(self._params_buckets.values()))
         else:
@@ -284,8 +290,13 @@ class DistributedFusedAdam(UnscalingOptimizer):
     def _turn_in_forward(self, number: int) -> tuple[float, int]:
         return -max(self._schedule.place_of(self._numbers[p]) for p in self._buckets[number].params), -number
 
-    def _apply_rule(self, number: int, lists: TensorLists, factor: Tensor, skip: Tensor | None) -> None:
-        group = self.param_groups[number]
+    def _apply_rule(
+        self, number: int, lists: TensorLists, factor: Tensor, skip: Tensor | None, samples: list[Any] | None
+    ) -> None:
+        """If `samples` is an empty list, it gets one of weights that may lose this update."""
+        group, kept = self.param_groups[number], [torch.bfloat16] * self.store_param_remainders
+        if samples == [] and (sample := self._lost_updates.sample([(lists, group["lr"])], kept, skip)):
+            samples.append(sample)
         moments = Moments.of(group["betas"], self._shared["step"], group["bias_correction"])
         options = (group["lr"], group["eps"], group["weight_decay"], self.adam_w_mode)
         adam(lists, moments, *options, factor, skip, stores_gradients=False)
