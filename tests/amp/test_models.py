@@ -268,7 +268,8 @@ def test_writes_into_a_tensor_change_only_those_elements(made_in, called_in, dev
     model, third = at_o2(write), cache[0].item()
     with called_in():
         model({"key": cache}, 1), model({"key": cache}, 2)
-    assert (cache.tolist(), cache.requires_grad) == ([third, 2.0, 4.0, third], False)
+    assert cache.tolist() == [third, 2.0, 4.0, third]
+    assert cache.requires_grad == (made_in is called_in is contextlib.nullcontext)
 
 
 def test_writes_into_views_that_overlap(device):
@@ -319,3 +320,15 @@ def test_a_compiled_forward_writes_into_containers_and_is_compiled_once(device):
         assert cache["last"].tolist() == [2, 2]
         assert all(map(operator.is_, [cache["past"], *history], [past, second, first]))
     assert counter.frame_count == 1
+
+
+def test_a_write_with_a_graph_reaches_the_caller_with_it():
+    class Remembering(nn.Linear):
+        def forward(self, x, memory):
+            memory[x.long()] = super().forward(x)
+
+    model, memory = amp.initialize(Remembering(1, 1), opt_level="O2", verbosity=0), torch.zeros(4)
+    for x in 2.0, 3.0:
+        model(torch.full((1,), x), memory)
+    memory.sum().backward()
+    assert model.weight.grad.item() == 5

@@ -189,6 +189,28 @@ def test_a_scaler_may_be_given_a_wrapper(kind, factor, one_rank):
     assert (p.tolist(), scaler.get_scale()) == (([pytest.approx(-0.5)] * 4, 64) if factor == 1 else ([0] * 4, 32))
 
 
+@pytest.mark.parametrize("kind", ["patched instance", "own unscale_", "own unscale_, defined later"])
+def test_other_scalers_unscale_or_are_refused(kind, one_rank):
+    def own():
+        def unscale_(self, optimizer):
+            record = self._per_optimizer_states[id(optimizer)]
+            record["stage"] = type(record["stage"]).UNSCALED
+
+        return type("Own", (torch.amp.GradScaler,), {"unscale_": unscale_})("cpu", init_scale=64.0)
+
+    scaler = own() if kind == "own unscale_" else torch.amp.GradScaler("cpu", init_scale=64.0)
+    scaler._unscale_grads_ = lambda *args, plain=scaler._unscale_grads_: plain(*args[:3], True)
+    optimizer = DistributedFusedAdam([p := nn.Parameter(torch.zeros(4))])
+    scaler = own() if "later" in kind else scaler
+    scaler.scale(p.sum()).backward()
+    scaler.unscale_(optimizer)
+    if "later" in kind:
+        with pytest.raises(RuntimeError, match="unscale_grads"):
+            scaler.step(optimizer)
+    else:
+        assert optimizer.grad_norm() == 2
+
+
 def test_an_abandoned_iterations_overflow_is_forgotten(one_rank):
     model = Branches()
     optimizer = sharded(model)

@@ -190,3 +190,9 @@ def test_a_checkpoint_says_whether_a_rate_was_assigned(assigned, one_rank):
     p.grad = torch.ones(1)
     optimizer.step()
     assert p.item() == pytest.approx(1 - (assigned or 0.5))
+
+
+def test_every_entry_of_the_state_is_a_dict(one_rank):
+    optimizer = DistributedFusedLAMB([torch.nn.Parameter(torch.ones(1))])
+    optimizer.step()
+    assert [type(entry) for entry in optimizer.state.values()] == [dict] * 2

@@ -92,8 +92,16 @@ def test_a_rate_assigned_after_the_capture_reaches_the_graph_at_the_next_eager_s
     fill_grads(params)
     optimizer.step()
     replay, before = captured(optimizer.step), copies(params)
-    optimizer.param_groups[0]["lr"] = 0.0
+    group = optimizer.param_groups[0]
+    aside, group["lr"] = group["lr"], 0.0
     optimizer.step(), replay()
+    assert are_equal(params, before)
+    group["lr"] = aside
+    optimizer.step()
+    assert group["lr"].item() == pytest.approx(1e-3)
+    group["lr"].fill_(0)
+    before = copies(params)
+    replay()
     assert are_equal(params, before)
 
 

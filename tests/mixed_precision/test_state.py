@@ -1,6 +1,7 @@
 """Reading changes nothing, loading replaces everything, and no write to the model or its gradients is missed."""
 
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -149,12 +150,13 @@ def test_a_closure_sees_what_the_optimizer_wrote(wrapped, through_data, device):
     assert optimizer.step(lambda: model[0].item()) == 2
 
 
-def test_an_overflow_after_the_optimizer_has_moved_is_evaluated_again(device):
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_overflow_after_the_optimizer_has_moved_is_evaluated_again(through_data, device):
     class Sharp(torch.optim.Optimizer):
         @torch.no_grad()
         def step(self, closure):
             (p,) = self.param_groups[0]["params"]
-            p.add_(1)
+            (p.data if through_data else p).add_(1)
             torch.enable_grad()(closure)()
             p.sub_(1 + p.grad)
 
@@ -310,3 +312,120 @@ def test_unscaling_through_a_proxy_is_refused_and_changes_nothing():
     with pytest.raises(RuntimeError, match="Pass the optimizer itself"):
         scaler.step(proxy)
     assert not optimizer.state
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("order", ["first overflows", "second overflows", "in turn"])
+def test_an_overflow_in_a_shared_parameter_makes_every_holder_skip(level, order, device):
+    model, (first, second), loss = single(device, level, count=2)
+    backward(loss(1.0 if order == "second overflows" else math.inf), first)
+    if order == "in turn":
+        first.step()
+    backward(loss(math.inf if order == "second overflows" else 1.0), second)
+    second.step()
+    if order != "in turn":
+        first.step()
+    assert model[0].item() == 0
+
+
+def test_optimizers_of_two_initialize_calls_unscale_a_shared_parameter_once():
+    model, first, loss = single("cpu", "O1")
+    _, second = amp.initialize(model, torch.optim.SGD(model.parameters(), lr=1.0), opt_level="O1", verbosity=0)
+    backward(loss(0.25), [first, second])
+    assert model[0].grad.item() == 0.25
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_gradient_given_to_a_master_outlasts_the_models_zero_grad(to_none, in_place, device):
+    model, optimizer, loss = single(device)
+    backward(loss(1.0), optimizer)
+    model.zero_grad(to_none)
+    (master,) = amp.master_params(optimizer)
+    master.grad = master.grad.fill_(2) if in_place else torch.full_like(master, 2)
+    optimizer.step()
+    assert model[0].item() == -2
+
+
+def test_a_batch_that_was_clipped_and_then_dropped_is_gone(device):
+    model, optimizer, loss = single(device)
+    backward(loss(100.0), optimizer)
+    nn.utils.clip_grad_norm_(amp.master_params(optimizer), 50.0)
+    model.zero_grad()
+    backward(loss(1.0), optimizer)
+    optimizer.step()
+    assert model[0].item() == -1
+
+
+def test_sparse_gradients_are_dropped_and_stay_sparse():
+    model = nn.ModuleList(nn.Embedding.from_pretrained(torch.zeros(2, 1), False, sparse=True) for _ in range(2))
+    _, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), lr=1.0), opt_level="O2", loss_scale=8.0)
+    for number, row in ((0, 0), (1, 0), (0, 1)):
+        if row:
+            assert model[0].weight.grad.is_sparse
+            model.zero_grad(set_to_none=False)
+        backward(model[number](torch.tensor([row])).sum(), optimizer)
+    optimizer.step()
+    assert [layer.weight.flatten().tolist() for layer in model] == [[0, -1], [0, 0]]
+
+
+@with_own_masters
+def test_zeroing_every_tensor_of_the_state_leaves_the_weights(make):
+    optimizer = make(params := make_params("cpu", BF16))
+    before = steps(optimizer, params, [0])
+    for entry in optimizer.state.values():
+        torch._foreach_zero_(list(entry.values()))
+    for got, want in zip(steps(optimizer, params, [1]), before):
+        assert_close(got, want)
+
+
+def test_masters_that_are_asked_for_early_can_be_written_and_saved_but_are_no_state_yet():
+    optimizer = FusedAdam([p := nn.Parameter(torch.ones(1, dtype=BF16))], lr=0.0, master_weights=True)
+    optimizer.param_groups_master[0]["params"][0].fill_(1 + 2**-12)
+    assert not optimizer.state
+    assert optimizer.state_dict()["state"][0]["master_param"].item() == 1 + 2**-12
+    steps(optimizer, [p], [0])
+    assert optimizer.state[p]["master_param"].item() == 1 + 2**-12
+
+
+def test_masters_resume_through_a_wrapper_with_keys_of_its_own():
+    class Renaming(torch.optim.SGD):
+        def state_dict(self):
+            return {"param_groups": super().state_dict()["param_groups"]}
+
+        def load_state_dict(self, saved):
+            super().load_state_dict({**saved, "state": {}})
+
+    _, optimizer, _ = single("cpu", make=Renaming)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["master_params"] = [torch.full((1,), 1e-9)]
+    optimizer.load_state_dict(saved)
+    assert next(amp.master_params(optimizer)).item() == pytest.approx(1e-9)
+
+
+@pytest.mark.parametrize("how", ["borrowed signature", "hook that replaces the arguments"])
+def test_the_context_reaches_only_our_own_step(how, device, monkeypatch):
+    class Documented(FusedSGD):
+        @functools.wraps(FusedSGD.step)
+        def step(self):
+            return super().step()
+
+    monkeypatch.setattr("apex._ops.gate.is_free_to_read", lambda tensor: False)
+    model, optimizer, loss = single(
+        device, make=functools.partial(Documented if "signature" in how else FusedSGD, lr=1)
+    )
+    if "hook" in how:
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {}))
+    for slope in (math.inf, 0.25):
+        backward(loss(slope), optimizer)
+        optimizer.step()
+    assert model[0].item() == -0.25
+
+
+def test_a_step_in_inference_mode_leaves_nothing_that_a_later_one_cannot_write():
+    model, optimizer, loss = single("cpu")
+    for is_inference in (True, False):
+        backward(loss(0.25), optimizer)
+        with torch.inference_mode(is_inference):
+            optimizer.step()
+    assert model[0].item() == -0.5

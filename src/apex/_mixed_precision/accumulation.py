@@ -10,7 +10,7 @@ from apex._mixed_precision import gradients
 from apex._mixed_precision.groups import Family, MasteredGroups
 from apex._mixed_precision.marks import Marks
 from apex._mixed_precision.scaler import Scaler, inverse_of
-from apex._ops.multi_tensor import Plan, Scalar
+from apex._ops.multi_tensor import AT_ONCE, Plan, Scalar
 from apex._ops.precision import HALF_DTYPES
 
 Share = tuple[list[Tensor], list[Tensor], list[Tensor]]  # parameters with masters, those masters, and the others
@@ -27,6 +27,8 @@ class Block(NamedTuple):
 
 class Accumulator(MasteredGroups):
     """Outside a block gradients are unscaled, and with the masters, unless the last block has been left open."""
+
+    has_stepped = False  # since its gradients last grew
 
     def __init__(self, optimizer: Any, use_masters: bool, family: Family | None = None) -> None:
         super().__init__(optimizer, use_masters, family)
@@ -46,11 +48,17 @@ class Accumulator(MasteredGroups):
                 Team(member.open_with()).close(member.open_block)
 
     def after_step(self) -> None:
-        """The masters' gradients are spent, but for those that another optimizer may yet use."""
-        owners, self._witness = self.masters.masters, None
-        gradients.clear([master for master in owners if id(master) not in self.shared] if self.shared else owners)
-        if self.shared:
-            self.watch()
+        """The masters' gradients are spent. A shared one is kept until its other holders have stepped too."""
+        owners, self._witness, self.has_stepped = self.masters.masters, None, True
+        if not self.shared:
+            gradients.clear(owners)
+            return
+        awaited = {key for other in self.sharers if not other.has_stepped for key in other.shared}
+        gradients.clear([master for master in owners if id(master) not in awaited])
+        if (counted := self.marks.counted()) is not None:  # those holders are marked too, but this one is no longer
+            gradients.rescale(AT_ONCE, [master for master in owners if id(master) in awaited], 1.0, counted)
+        for member in self.sharers:
+            member.watch()
 
     def open_with(self) -> list["Accumulator"]:
         """Those whose shared gradients carry the scale of the same open block, this one included."""
@@ -120,6 +128,8 @@ class Team:
         self.members = members
         for member in members:
             member.adopt()
+        for member in members[1:]:
+            member.join(members[0])
         self._sharers = list(dict.fromkeys([sharer for m in members if m.shared for sharer in m.sharers]))
         self._involved = list(dict.fromkeys([*members, *self._sharers]))
 
@@ -156,10 +166,14 @@ class Team:
             if not member.depth:  # or else a block around this one will
                 member.plan_closing(plan, share, scaler._overflow_buf)
         plan.run()
-        if check and len(self.members) == 1:
+        held = {key for member in self.members for key in member.shared}
+        reached = [m for m in self._involved if m in self.members or not held.isdisjoint(m.shared)]
+        for member in reached:
+            member.has_stepped = False
+        if check and len(reached) == 1:
             self.members[0].marks.advance(scaler, block.name)
         elif check and (overflow := scaler.advance()) is not None:
-            for member in self.members:
+            for member in reached:
                 member.marks.add(scaler, block.name, overflow)
         self.leave()
 

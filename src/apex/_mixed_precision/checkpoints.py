@@ -9,6 +9,8 @@ from torch import Tensor
 MASTER = "master_param"
 # In a group whose parameters are the masters: a list aligned with "params", with None for those that are not.
 MASTERS = "master_params"
+# In the first group of a state dict that amp gave between an overflow and its step.
+SKIP = "skip_next_step"
 
 StateDict = dict[str, Any]
 
@@ -16,7 +18,7 @@ StateDict = dict[str, Any]
 def split_masters(saved: StateDict, groups: Sequence[dict[str, Any]]) -> tuple[StateDict, list[list[Any]]]:
     """`saved` without its masters, and for each of `groups` a checked list of them, with None where it has none."""
     check_sizes(saved["param_groups"], groups)
-    states, bare_groups, masters = dict(saved["state"]), [], []
+    states, bare_groups, masters = dict(saved.get("state", ())), [], []
     for group, own in zip(saved["param_groups"], groups):
         found = list(group.get(MASTERS) or [None] * len(own["params"]))
         for index, key in enumerate(group["params"][: len(found)]):
@@ -26,7 +28,7 @@ def split_masters(saved: StateDict, groups: Sequence[dict[str, Any]]) -> tuple[S
         check_saved(own["params"], found)
         masters.append(found)
         bare_groups.append(without(group, MASTERS))
-    return {**saved, "state": states, "param_groups": bare_groups}, masters
+    return {**saved, **({"state": states} if "state" in saved else {}), "param_groups": bare_groups}, masters
 
 
 def check_sizes(saved: Sequence[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ _FLAGS = "found_inf_per_device"
 
 # For each optimizer that holds its gradients itself: its method that stands in for the scaler's pass over `.grad`.
 _unscalers: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
+_extended: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def completed(
@@ -63,19 +64,36 @@ def stage_of(scaler: Any, optimizer: Any) -> str:
     return _record(scaler, optimizer)["stage"].name
 
 
+def has_passed_over(scaler: Any, optimizer: Any) -> bool:
+    """Whether its `unscale_` has come, and found no gradient."""
+    record = scaler._per_optimizer_states.get(id(optimizer))
+    return record is not None and record["stage"].name == "UNSCALED" and not record[_FLAGS]
+
+
+def unscale_with(unscale: Callable[[Tensor], Flags], scaler: Any, optimizer: Any) -> None:
+    """The scaler's `unscale_`, with this function of the factor in the place of its pass over `.grad`."""
+    if (stage := stage_of(scaler, optimizer)) != "READY":
+        done = "unscaled" if stage == "UNSCALED" else "stepped"
+        raise RuntimeError(f"this optimizer has already been {done} since the scaler's last update().")
+    note_unscaled(scaler, optimizer, unscale(1 / scale_of(scaler)))
+
+
 def note_unscaled(scaler: Any, optimizer: Any, found: Flags) -> None:
     record = _record(scaler, optimizer)
     record["stage"], record[_FLAGS] = type(record["stage"]).UNSCALED, found
 
 
-def take_over_unscaling(unscale: Callable[[Tensor, bool], Flags]) -> None:
-    """Have every GradScaler call this method of an optimizer, where it would look for that optimizer's `.grad`.
+def take_over_unscaling(unscale: Callable[[Tensor], Flags]) -> None:
+    """Have GradScalers give their factor to this method of an optimizer, where they would look for its `.grad`.
 
-    It gets the factor, and whether the scaler only wants to check. PyTorch has no hook for this, so the first call
-    extends the scaler's class. Other optimizers see no difference.
+    PyTorch has no hook for this, so the scaler's class and its subclasses are extended. Other optimizers see no change.
     """
-    _extend_grad_scaler()
     _unscalers[unscale.__self__] = weakref.WeakMethod(unscale)  # type: ignore[attr-defined]
+    for kind in (kinds := [torch.amp.GradScaler]):
+        kinds += kind.__subclasses__()
+        if "unscale_" in vars(kind) and kind not in _extended:
+            _extended.add(kind)
+            kind.unscale_ = _handing_over(vars(kind)["unscale_"])  # type: ignore[method-assign]
 
 
 def obeys_found_inf(optimizer: Any, step: Method) -> bool:
@@ -108,16 +126,13 @@ def _record(scaler: Any, optimizer: Any) -> dict[str, Any]:
     return scaler._per_optimizer_states[id(optimizer)]
 
 
-@functools.cache
-def _extend_grad_scaler() -> None:
-    plain = torch.amp.GradScaler._unscale_grads_
-
+def _handing_over(plain: Method) -> Any:
     @functools.wraps(plain)
-    def unscale_grads(scaler: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Flags:
-        for owner, method in _unscalers.items():
+    def unscale_(scaler: Any, optimizer: Any) -> None:
+        for owner, method in _unscalers.items() if scaler.is_enabled() else ():
             # A wrapper or proxy is another object, but shows the same groups.
             if any(group is owner.param_groups[0] for group in optimizer.param_groups) and (unscale := method()):
-                return unscale(inv_scale, allow_fp16)
-        return plain(scaler, optimizer, inv_scale, found_inf, allow_fp16)
+                return unscale_with(unscale, scaler, optimizer)
+        return plain(scaler, optimizer)
 
-    torch.amp.GradScaler._unscale_grads_ = unscale_grads  # type: ignore[method-assign, assignment]
+    return unscale_

@@ -1,7 +1,7 @@
 """Scaling and unscaling the gradients of parameters, of whatever kind an optimizer accepts."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any
 
@@ -94,36 +94,45 @@ def clear(params: Sequence[Tensor], to_none: bool = True) -> None:
 
 
 class Witness:
-    """Notices `model.zero_grad()`, which cannot reach gradients that are kept away from these parameters."""
+    """Notices `model.zero_grad()`, which cannot reach the gradients that are kept `apart` from these parameters."""
 
-    def __init__(self, params: list[Tensor]) -> None:
-        """One that the last backward pass did not reach gets zeros, so that there is something to clear."""
+    def __init__(self, params: list[Tensor], apart: list[Any]) -> None:
+        """A parameter that the last backward pass did not reach gets zeros, so that there is something to clear."""
+        if NoneType in set(map(type, apart)):
+            params = [p for p, grad in zip(params, apart) if grad is not None]
+            apart = [grad for grad in apart if grad is not None]
         grads: list[Any] = [p.grad for p in params]
         if NoneType in set(map(type, grads)):
-            grads = [torch.zeros_like(p) if grad is None else grad for p, grad in zip(params, grads)]
+            grads = [
+                torch.zeros_like(like, dtype=p.dtype) if g is None else g for p, g, like in zip(params, grads, apart)
+            ]
             assign(params, grads)
-        self.params, self._ids, self._versions = params, list(map(id, grads)), list(map(version_of, grads))
+        self._params, self._ids, self._versions = params, list(map(id, grads)), list(map(version_of, grads))
+        self._apart = list(map(id, apart)), list(map(version_of, apart))
 
-    def find_cleared(self) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+    def find_cleared(self) -> tuple[list[Tensor], list[Tensor], Any] | None:
         """Those whose gradients were dropped; those whose gradients were written; and 0 if these are now all zeros."""
-        grads: list[Any] = [p.grad for p in self.params]
+        grads: list[Any] = [p.grad for p in self._params]
         if list(map(id, grads)) == self._ids and list(map(version_of, grads)) == self._versions:
-            return [], [], None
+            return None
         dropped, written = [], []
-        for p, grad, *seen in zip(self.params, grads, self._ids, self._versions):
+        for p, grad, *seen in zip(self._params, grads, self._ids, self._versions):
             if grad is None:
                 dropped.append(p)
             elif [id(grad), version_of(grad)] != seen:
                 written.append(p)
         return dropped, written, _largest([p.grad for p in written]) if written else None
 
+    def untouched(self, apart_from: Callable[[Tensor], Any], in_value_too: bool) -> set[Tensor]:
+        """The parameters whose gradients apart are still the same tensors."""
+        found = zip(self._params, map(apart_from, self._params), *self._apart)
+        return {p for p, g, key, version in found if id(g) == key and not (in_value_too and version_of(g) != version)}
 
-def zero_unless(grads: Sequence[Any], skip: Tensor) -> None:
-    ordinary = [grad for grad in grads if grad is not None and is_ordinary(grad)]
-    scaling.rescale(ordinary, 0.0, drop_nonfinite=1.0, skip=skip)
-    for grad in grads:
-        if grad is not None and not is_ordinary(grad) and not skip.item():
-            grad.detach().zero_()
+
+def zeroed_unless(grads: Sequence[Tensor], skip: Tensor) -> list[Tensor]:
+    scaling.rescale(list(filter(is_ordinary, grads)), 0.0, drop_nonfinite=1.0, skip=skip)
+    is_kept = are_ordinary(grads) or skip.item()
+    return [grad if is_kept or is_ordinary(grad) else torch.zeros_like(grad) for grad in grads]
 
 
 def has_nonfinite(grads: Sequence[Tensor]) -> bool:

@@ -81,6 +81,14 @@ class MasteredGroups:
             group["params"][:] = [masters.get(id(p), p) for p in group["params"]]
         self._list([masters.get(id(p), p) for p in listed])
 
+    def join(self, other: "MasteredGroups") -> None:
+        """For optimizers of separate `initialize` calls that meet in one block."""
+        if self._family is not other._family:
+            for member in list(self._family):
+                member._family = other._family
+                other._family.add(member)
+            self._list(self._listed)
+
     def take_over(self, masters: Masters) -> None:
         """Of a copied optimizer, whose groups hold them already."""
         self.masters = masters
@@ -89,7 +97,7 @@ class MasteredGroups:
     def before_step(self) -> None:
         """Leave the groups with the weights and the gradients that a step is to use."""
         self.adopt()
-        self.drop_cleared()
+        self.drop_cleared(spares_edited=True)
         self.masters.settle()
 
     def forget(self, to_none: bool) -> None:
@@ -99,24 +107,36 @@ class MasteredGroups:
 
     def watch(self) -> None:
         """Remember the model's gradients, wherever others are kept apart from them."""
-        self._witness, pairs = None, zip(self.masters.models, self.masters.masters)
-        if watched := [*[p for p, master in pairs if master.grad is not None], *self._hidden]:
-            self._witness = gradients.Witness(watched)
+        self._witness, apart = None, [*[master.grad for master in self.masters.masters], *self._hidden.values()]
+        if apart:
+            self._witness = gradients.Witness([*self.masters.models, *self._hidden], apart)
 
-    def drop_cleared(self) -> None:
-        """Do to the gradients that are kept apart what `model.zero_grad()` has done to the model's."""
-        if self._witness is None:
-            return
-        dropped, written, largest = self._witness.find_cleared()
-        if dropped or written:
-            master_of = dict(zip(self.masters.models, self.masters.masters))
-            gradients.clear([master_of[p] for p in dropped if p in master_of])
-            for p in dropped:
-                self._hidden.pop(p, None)
-            if largest is not None:
-                apart = [master_of[p].grad if p in master_of else self._hidden.get(p) for p in written]
-                gradients.zero_unless(apart, largest)
-            self._witness = gradients.Witness([p for p in self._witness.params if p.grad is not None])
+    def drop_cleared(self, spares_edited: bool = False) -> None:
+        """Do to the gradients that are kept apart what `model.zero_grad()` has done to the model's.
+
+        One that the caller has replaced is the caller's. So, if it `spares_edited`, is one that was written in place.
+        """
+        if self._witness is not None and (cleared := self._witness.find_cleared()) is not None:
+            (dropped, written, largest), master_of = cleared, dict(zip(self.masters.models, self.masters.masters))
+
+            def apart_from(p: Tensor) -> Any:
+                return master_of[p].grad if p in master_of else self._hidden.get(p)
+
+            def keep_apart(p: Tensor, grad: Any) -> None:
+                if p in master_of:
+                    master_of[p].grad = grad
+                elif grad is None:
+                    self._hidden.pop(p, None)
+                else:
+                    self._hidden[p] = grad
+
+            untouched = self._witness.untouched(apart_from, spares_edited)
+            for p in untouched.intersection(dropped):
+                keep_apart(p, None)
+            if written := [p for p in written if p in untouched]:
+                for p, grad in zip(written, gradients.zeroed_unless(list(map(apart_from, written)), largest)):
+                    keep_apart(p, grad)
+            self._witness = None
 
     def check_new(self, group: Any) -> None:
         """The optimizer's own check for repeated parameters sees only their masters."""

@@ -53,7 +53,8 @@ class Marks:
             device = scales[-1].device
             values = [v if v.device == device else v.to(device) for v in (overflow, *self._flags.values(), *scales)]
             if self._record is None or (self._record.numel(), self._record.device) != (len(values), device):
-                self._record = values[0].new_empty(len(values))
+                with torch.inference_mode(False):
+                    self._record = torch.empty(len(values), dtype=torch.float32, device=device)
             torch.stack(values, out=self._record)
         return overflow
 

@@ -25,10 +25,12 @@ class Masters:
 
     A step begins with `settle`: wherever a master does not round to its parameter, it takes the parameter's value. So
     the model and the masters can be loaded in either order, and a write to the model is never undone. Fingerprints
-    spare that pass for parameters that nobody has written since the last step.
+    spare that pass for parameters that nobody has written since the last step. They miss writes through `.data`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, distrusts_masters: bool = False) -> None:
+        """A write to a master counts, unless it `distrusts_masters`: in the state, it may be meant for the moments."""
+        self.distrusts_masters = distrusts_masters
         self.models: list[Tensor] = []
         self.masters: list[Tensor] = []
         # By the id of the master, since a tensor hashes in Python.
@@ -41,14 +43,14 @@ class Masters:
         if are_same(models, self.models) and are_same(masters, self.masters):
             return
         before = {(id(p), id(master)): marks for p, master, *marks in zip(self.models, self.masters, *self._seen)}
-        self._seen, stepped = fingerprints(models), set()
+        self.models, self.masters = models, masters
+        self._seen, stepped = self._fingerprints(), set()
         for index, (p, master) in enumerate(zip(models, masters)):
             if marks := before.get((id(p), id(master))):
                 self._seen[0][index], self._seen[1][index] = marks
                 stepped.add(id(master))
         self._model_of = dict(zip(map(id, masters), models))
         self._unstepped = self._model_of.keys() - (stepped - self._unstepped)
-        self.models, self.masters = models, masters
 
     def models_of(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The parameter behind each, or None for one that is no master."""
@@ -112,14 +114,20 @@ class Masters:
     def note_copied(self) -> None:
         """Call after rounding the masters into the model, so that this is not taken for someone else's write."""
         self._drop_displaced()
-        self._seen, self._unstepped = fingerprints(self.models), set()
+        self._seen, self._unstepped = self._fingerprints(), set()
+
+    def _fingerprints(self) -> Fingerprints:
+        versions = map(version_of, self.models)
+        if self.distrusts_masters:
+            versions = map(operator.add, versions, map(version_of, self.masters))
+        return list(versions), list(map(Tensor.data_ptr, self.models))
 
     def _drop_displaced(self) -> None:
         for master in self.masters if _displaced else ():
             _displaced.pop(master, None)
 
     def _reconcile(self, regardless: set[int], keeps_displaced: bool) -> None:
-        now = fingerprints(self.models)
+        now = self._fingerprints()
         if now == self._seen and not regardless:
             return
         for model, master, marks, seen in zip(self.models, self.masters, zip(*now), zip(*self._seen)):
@@ -128,19 +136,20 @@ class Masters:
                 if keeps_displaced:
                     value = _displaced[master] = value.to(model.device, copy=True)
                 _fit(master, value, model)
-        self._seen = now
+        self._seen = self._fingerprints()
 
     def __getstate__(self) -> dict[str, Any]:
-        marks = zip(self.masters, zip(*fingerprints(self.models)), zip(*self._seen))
+        marks = zip(self.masters, zip(*self._fingerprints()), zip(*self._seen))
         return {
             "models": self.models,
             "masters": self.masters,
+            "distrusts_masters": self.distrusts_masters,
             "_loaded": {master: _displaced[master] for master in self.masters if master in _displaced},
             "settled": [now == seen and id(master) not in self._unstepped for master, now, seen in marks],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Masters.__init__(self)
+        Masters.__init__(self, state.get("distrusts_masters", False))
         self.track(state["models"], state["masters"])
         _displaced.update(state["_loaded"])
         for index, master in enumerate(self.masters):
@@ -152,11 +161,6 @@ class Masters:
 
 def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
-def fingerprints(tensors: Sequence[Tensor]) -> Fingerprints:
-    """They change when a tensor is replaced or written, other than through `.data`."""
-    return list(map(version_of, tensors)), list(map(Tensor.data_ptr, tensors))
 
 
 def widened(parameter: Tensor) -> Tensor:

@@ -1,18 +1,19 @@
 """The step of any optimizer, made conditional on an overflow flag and followed by the copy from masters to model."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from apex._mixed_precision import grad_scaler
 from apex._mixed_precision.context import StepContext
-from apex._mixed_precision.masters import Masters, fingerprints
+from apex._mixed_precision.masters import Masters
 from apex._mixed_precision.wrapping import Method, is_unwrapped
 from apex._ops import gate, scaling
-from apex._ops.torch_private import has_step_post_hooks
+from apex._ops.multi_tensor import TensorLists
+from apex._ops.torch_private import has_step_post_hooks, versions
 
 _MOST_EVALUATIONS = 200  # more than it takes to halve any float32 scale down to its floor
 
@@ -67,12 +68,14 @@ def step_with_closure(
     instead if it is the first, and the optimizer has not moved yet.
     """
     weights = [p for group in optimizer.param_groups for p in group["params"]]
-    before = fingerprints(weights)
+    versions_before = versions(weights)
     losses: list[Any] = []
+    # Others may write the weights before they evaluate, and through `.data`. Then only the values show it.
     is_pytorchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    norms_before = _norms(weights) if may_skip and not is_pytorchs else None
 
     def evaluate() -> Any:
-        has_moved = bool(losses) or fingerprints(weights) != before
+        has_moved = bool(losses) or versions(weights) != versions_before
         if has_moved:
             masters.copy_to_model()
         elif not is_pytorchs:  # it may have written through `.data`. If not, graphs that used the model stay valid
@@ -81,7 +84,7 @@ def step_with_closure(
             losses[:] = [closure()]
             if not overflowed():
                 return losses[0]
-            if may_skip and not has_moved:
+            if may_skip and not has_moved and (norms_before is None or torch.equal(_norms(weights), norms_before)):
                 raise _Skipped
             discard()
         raise RuntimeError(
@@ -102,6 +105,16 @@ def evaluated(closure: Callable[[], Any] | None) -> Any:
         return closure()
 
 
+def _norms(weights: list[Tensor]) -> Tensor:
+    real = [p for p in weights if p.is_floating_point() and p.layout is torch.strided]
+    return scaling.norms(TensorLists([real]), each=True).each.nan_to_num()
+
+
 @functools.cache
-def _names_context(step: Method) -> bool:
-    return step.__module__.startswith("apex.") and "context" in inspect.signature(step).parameters
+def _names_context(step: Any) -> bool:
+    """By where the code is, since `functools.wraps` lends our name and signature to others' functions."""
+    if not getattr(step, "__globals__", {}).get("__name__", "").startswith("apex."):
+        return False
+    return (
+        _names_context(step.__wrapped__) if hasattr(step, "__wrapped__") else "context" in (step.__kwdefaults__ or ())
+    )

@@ -21,7 +21,7 @@ def scale(sources: Tensors, targets: Tensors, factor: Scalar, flag: Tensor | Non
 
 def copy(sources: Tensors, targets: Tensors, skip: Tensor | None = None, plan: Plan = AT_ONCE) -> None:
     """targets ← sources, unless `skip` is non-zero, as a write that autograd learns of."""
-    plan.apply(TensorLists([sources, targets], visible=(1,)), _SCALE[1, False], 1.0, skip=skip)
+    plan.apply(TensorLists([sources, targets], visible=(1,)), _COPY, 1.0, skip=skip)
 
 
 def scale_each(sources: Tensors, targets: Tensors, factors: Tensor, skip: Tensor | None = None) -> None:
@@ -154,6 +154,7 @@ NORM = Rule("measure", _norm_torch, reads=(0,), measure="norm", spares=1)
 PEAK = Rule("measure", _peak_torch, reads=(0,), measure="peak")
 _FINITE = Rule("measure", _peak_torch, reads=(0,), measure="finite")
 _SCALE = {(i, checked): _scale_rule(i, "finite" if checked else None) for i in (0, 1) for checked in (False, True)}
+_COPY = Rule("scale", lambda work, _: ([work[0], work[0]], []), reads=(0,), writes=(1,), computes=False)
 _SCALE_WITH_NORMS = _scale_rule(1, "norm")
 _SCALE_EACH = Rule("scale_each", _scale_each_torch, reads=(0,), writes=(1,), spares=1)
 _RESCALE = Rule("rescale", _rescale_torch, reads=(0,), writes=(0,), spares=1)

@@ -63,7 +63,7 @@ class CastArguments:
     def _cast_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.dtype == self.dtype or not tensor.is_floating_point():
             return tensor
-        if tensor.requires_grad or not is_plain_eager():
+        if not is_plain_eager() or _is_trained(tensor):
             return tensor.to(dtype=self.dtype)
         if torch.is_inference_mode_enabled():
             with torch._C._InferenceMode(False):  # or the copy would not count its writes
@@ -124,13 +124,24 @@ def _write_attributes(original: Any, before: dict[str, Any], after: dict[str, An
             object.__setattr__(original, name, restore(item))
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    """A leaf that needs a gradient, or a view of one. Autograd lets nothing be written into those."""
+    return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
+
+
 def _write_elements(written: list[tuple[Tensor, Tensor]]) -> None:
     """The elements that were not written keep the precision that their copies lost."""
-    with torch.inference_mode():  # in which any tensor may be written, and no graph is attached to it
+    written = [(tensor, copy) for tensor, copy in written if _fits(copy, tensor)]
+    with torch.inference_mode():  # in which any tensor may be written
         # All are compared before any is written, since they may overlap.
-        changes = [(tensor, copy, copy != tensor.to(copy.dtype)) for tensor, copy in written if _fits(copy, tensor)]
-        for tensor, copy, is_changed in changes:
-            tensor.copy_(torch.where(is_changed, copy, tensor))
+        changes = [copy != tensor.to(copy.dtype) for tensor, copy in written]
+    for (tensor, copy), is_changed in zip(written, changes):
+        with torch.inference_mode():
+            values = torch.where(is_changed, copy, tensor)
+        if torch.is_grad_enabled() and copy.requires_grad and not tensor.is_inference():
+            tensor.copy_(copy)  # for its graph
+        with torch.inference_mode():
+            tensor.copy_(values)
 
 
 def _fits(copy: Tensor, tensor: Tensor) -> bool:

@@ -30,8 +30,11 @@ _FLOAT32_ON_CPU = """
     upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec
     _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec
 """
-# These refuse to mix such results with 16-bit operands, and only CUDA's autocast settles that.
-_WIDEST_ON_CPU = "mv addmv dot vdot tensordot bilinear linalg_cross scatter_add"
+# These refuse to mix such results with 16-bit operands, which the CPU's autocast does not settle.
+_WIDEST_ON_CPU = """
+    mv addmv dot vdot tensordot bilinear linalg_cross scatter_add scatter.src index_add index_put
+    lerp.Scalar lerp.Tensor
+"""
 _AFTER_AUTOCAST = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.AutocastCPU)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from apex._mixed_precision.accumulation import Accumulator
 from apex._mixed_precision.accumulation import Block as Block  # pickles of format 1 name it here
-from apex._mixed_precision.checkpoints import MASTERS, check_saved, split_masters, without
+from apex._mixed_precision.checkpoints import MASTERS, SKIP, check_saved, split_masters, without
 from apex._mixed_precision.context import StepContext
 from apex._mixed_precision.groups import Family
 from apex._mixed_precision.step import evaluated, guarded_step, step_with_closure, takes_context
@@ -21,8 +21,6 @@ from apex._ops import gate
 from apex.amp import _casts
 from apex.amp._amp_state import maybe_print
 from apex.parallel.LARC import LARC
-
-_SKIP = "skip_next_step"  # in the first group of a state dict that was taken between an overflow and its step
 
 
 class Stash(Accumulator):
@@ -66,7 +64,7 @@ def attach(optimizer: Any, use_masters: bool, family: Family | None = None) -> S
     stash = Stash(optimizer, use_masters, family)
     stash.adopt()
     groups = optimizer.param_groups
-    if any(MASTERS in group or _SKIP in group for group in groups):  # loaded before `initialize`
+    if any(MASTERS in group or SKIP in group for group in groups):  # loaded before `initialize`
         _restore(stash, [group.pop(MASTERS, None) or [None] * len(group["params"]) for group in groups])
     optimizer._amp_stash = stash
     _wrap_methods(optimizer)
@@ -141,7 +139,7 @@ def _state_dict(optimizer: Any, plain: Method, /, *args: Any, **kwargs: Any) -> 
         if group is not own and any(master is not None for master in masters):
             group[MASTERS] = masters
         if group is not own and number == 0 and stash.already_patched:
-            group[_SKIP] = True
+            group[SKIP] = True
     return saved
 
 
@@ -149,7 +147,7 @@ def _load_state_dict(optimizer: Any, plain: Method, /, state_dict: dict[str, Any
     stash, groups = optimizer._amp_stash, optimizer.param_groups
     stash.adopt()
     masters: list[list[Any]] = [[None] * len(group["params"]) for group in groups]
-    if stash.masters.models and {"state", "param_groups"} <= state_dict.keys():
+    if stash.masters.models and "param_groups" in state_dict:
         state_dict, masters = split_masters(state_dict, groups)
     stash.masters.move_to_models()  # the state goes where its parameter is
     result = plain(state_dict, *args, **kwargs)
@@ -164,8 +162,8 @@ def _restore(stash: Stash, masters: list[list[Any]]) -> None:
     groups = stash.optimizer.param_groups
     value_of = {p: value for group, values in zip(groups, masters) for p, value in zip(group["params"], values)}
     stash.masters.load(list(map(value_of.get, stash.masters.masters)))
-    skips = any([group.pop(_SKIP, False) for group in groups])  # noqa: C419 (every group loses the key)
-    if stash.marks.counted() and not skips:  # no skip would keep these gradients from the weights any more
+    skips = any([group.pop(SKIP, False) for group in groups])  # noqa: C419 (every group loses the key)
+    if stash.already_patched and not skips:  # nothing would keep these gradients from the weights any more
         stash.discard()
     stash.marks.reset(skips)
 

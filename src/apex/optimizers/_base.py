@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from apex._mixed_precision import grad_scaler as edge
-from apex._mixed_precision.checkpoints import MASTER, MASTERS, without
+from apex._mixed_precision.checkpoints import MASTER, MASTERS, SKIP, without
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex._mixed_precision.masters import Masters
 from apex._mixed_precision.step import evaluated
@@ -111,13 +111,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return {**state, "_masters": self._own_masters()} if self._storage.weights.key == MASTER else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In pickles of format 1, the masters are not in the state yet."""
+        """In pickles of format 1, the masters are not in the state. They get there with the next step."""
         super().__setstate__(without(state, "_masters", "_device_rates", "_noise_starts", "_owners"))
         if (masters := state.get("_masters")) is not None:
+            masters.distrusts_masters = True
             self._watched_masters, params = masters, {p for group in self.param_groups for p in group["params"]}
             for p, master in zip(masters.models, masters.masters):
-                if p in params:
-                    self.state[p][MASTER] = master
+                if p in params and MASTER not in self.state.get(p, ()):
+                    self._early_masters[p] = master
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,8 +127,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            is_needed = torch.compiler.is_compiling() or is_step_observed(self)
-            return (observed if is_needed else func)(self, *args, **kwargs)
+            if not (torch.compiler.is_compiling() or is_step_observed(self)):
+                return func(self, *args, **kwargs)
+            if isinstance(kwargs.get("context"), StepContext):  # out of the reach of hooks that replace the arguments
+                told = functools.partial(func, context=kwargs.pop("context"))
+                return torch.optim.Optimizer.profile_hook_step(told)(self, *args, **kwargs)
+            return observed(self, *args, **kwargs)
 
         return step
 
@@ -142,7 +147,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @functools.cached_property
     def _watched_masters(self) -> Masters:
-        return Masters()
+        return Masters(distrusts_masters=True)
+
+    @functools.cached_property
+    def _early_masters(self) -> dict[Tensor, Tensor]:
+        """Those that a caller has asked for before they were needed. Subclasses take any state for the whole of it."""
+        return {}
 
     @functools.cached_property
     def _held_by_graph(self) -> HeldByGraph:
@@ -246,7 +256,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_options(rows.group, self._may_maximize)
             rows.find_state(self.state, self._names_in(rows.group), storage.new)
             if storage.weights.key is not None:
-                storage.arrange(rows)
+                storage.arrange(rows, self._early_masters)
         writes_model = all(rows.copies is None for rows in all_rows)
         if masters is not None and masters.models and writes_model:
             for rows in all_rows:
@@ -258,9 +268,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _store_state(self, all_rows: list[Rows]) -> None:
         for rows in all_rows:
-            rows.group.pop(MASTERS, None)  # loaded masters that no amp.initialize has come to claim
+            for name in (MASTERS, SKIP):  # loaded, but no amp.initialize has come to claim them
+                rows.group.pop(name, None)
             for p, made in rows.unstored.items():
                 self.state.setdefault(p, {}).update(made)
+                self._early_masters.pop(p, None)
 
     def _count_step(self, step: Step) -> list[Any]:
         """For a rule that counts steps: each group's count. Stochastic rounding takes its noise from it."""
@@ -286,8 +298,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             on_device(group, "step", device)
 
     def _own_masters(self) -> Masters:
-        """Those that are in the state now."""
-        models, masters = [], []
+        models, masters = list(self._early_masters), list(self._early_masters.values())
         for p, entry in self.state.items():
             if isinstance(entry, dict) and MASTER in entry:
                 models.append(p)
@@ -295,7 +306,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._watched_masters.track(models, masters)
         return self._watched_masters
 
+    def _shown_masters(self) -> dict[Tensor, Tensor]:
+        """For callers, by parameter. What they write into these counts."""
+        (masters := self._own_masters()).follow_model()
+        return {p: master.data for p, master in zip(masters.models, masters.masters)}
+
     def _finish_saving(self, saved: dict[str, Any]) -> None:
+        for group, own in zip(saved["param_groups"], self.param_groups) if self._early_masters else ():
+            for key, p in zip(group["params"], own["params"]):
+                if p in self._early_masters:
+                    saved["state"][key] = {**saved["state"].get(key, {}), MASTER: self._early_masters[p]}
         _checkpoint.finish_saving(saved, self._storage, self._own_masters(), self.capturable)
 
     def _install(self, states: dict[Tensor, dict[str, Any]], old_groups: list[Group], old_states: Any) -> None:
@@ -304,6 +324,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             initial = self._storage.new if self._held_by_graph.is_captured else None
             refill(old_groups, self.param_groups, old_states, states, initial)
         self.state.update(states)
+        self._early_masters.clear()
         self._caches.tables.clear()
         self._caches.lost_updates.note_step(None)
         self._own_masters().note_loaded()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.torch_private import version_of
 from apex.optimizers._options import Group
 
 _DTYPES_AND_SHAPES = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
@@ -25,6 +26,7 @@ class HeldByGraph:
     def __init__(self) -> None:
         self.is_captured = False
         self._held: dict[tuple[int, str], Tensor] = {}
+        self._overwritten: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
 
     def note_capture(self, groups: Sequence[Group]) -> None:
         self.is_captured = True
@@ -34,11 +36,14 @@ class HeldByGraph:
                     self._held[number, name] = value
 
     def restore(self, groups: Sequence[Group]) -> None:
+        """The group gets another view of the graph's tensor each time, so one that was put aside is known again."""
         for (number, name), held in self._held.items():
             if number < len(groups) and (value := groups[number].get(name, 0)) is not held:
-                groups[number][name] = held.fill_(
-                    value.reshape(()).to(held.device) if torch.is_tensor(value) else value
-                )
+                aside, earlier, version = self._overwritten.get((number, name), (None, None, None))
+                value, before = earlier if value is aside and version_of(held) == version else value, held.clone()
+                held.fill_(value.reshape(()).to(held.device, copy=True) if torch.is_tensor(value) else value)
+                self._overwritten[number, name] = held, before, version_of(held)
+                groups[number][name] = self._held[number, name] = held.detach()
 
 
 @torch.no_grad()

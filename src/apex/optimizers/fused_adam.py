@@ -134,9 +134,12 @@ class FusedAdam(FusedOptimizer):
         """The weights that the rule runs on, group by group: None without `master_weights`."""
         if not self.master_weights:
             return [{"params": [None] * len(group["params"])} for group in self.param_groups]
-        self._init_state()
-        self._own_masters().follow_model()
-        return [{"params": [self._weights_of(p) for p in group["params"]]} for group in self.param_groups]
+        params = [p for group in self.param_groups for p in group["params"] if p.dtype in self._storage.weights.dtypes]
+        for p in params:
+            if MASTER not in self.state.get(p, ()) and p not in self._early_masters:
+                self._early_masters[p] = self._storage.new(p, MASTER)
+        found = self._shown_masters()
+        return [{"params": [found.get(p, p.detach()) for p in group["params"]]} for group in self.param_groups]
 
     @property
     def _storage(self) -> Storage:
@@ -159,25 +162,6 @@ class FusedAdam(FusedOptimizer):
                 f"{name.replace('clip_limit', 'clip_grad_norm')} cannot be used with the interface of 2019: "
                 "eps_inside_sqrt, max_grad_norm, and the grads, output_params, scale and grad_norms of step()."
             )
-
-    def _init_state(self) -> None:
-        """As the first step would. Not the masters alone, since loaders take any state for the whole of it."""
-        storage = self._storage
-        for group in self.param_groups:
-            for p in group["params"]:
-                if p.requires_grad:
-                    entry, names = self.state[p], [*self._state_names, *[MASTER] * (p.dtype in storage.weights.dtypes)]
-                    if self._is_2019 and "exp_avg" not in entry:
-                        entry["step"] = 0
-                    entry.update({name: storage.new(p, name) for name in names if name not in entry})
-            if not self._is_2019:
-                group.setdefault("step", 0)
-
-    def _weights_of(self, parameter: Tensor) -> Tensor:
-        if parameter.dtype not in self._storage.weights.dtypes:
-            return parameter.detach()
-        entry = self.state.get(parameter, {})
-        return entry[MASTER] if MASTER in entry else parameter.detach().float()
 
     def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
         super()._read_group(group, states)

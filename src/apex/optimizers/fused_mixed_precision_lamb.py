@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from apex._mixed_precision.checkpoints import MASTER
 from apex.optimizers._base import Params
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
@@ -44,8 +43,8 @@ class FusedMixedPrecisionLamb(FusedLAMB):
     @property
     def param_groups_full_precision(self) -> list[Group]:
         """The masters, group by group, with None for a parameter that has none."""
-        self._own_masters().follow_model()
-        return [{"params": [self.state.get(p, {}).get(MASTER) for p in g["params"]]} for g in self.param_groups]
+        found = self._shown_masters()
+        return [{"params": list(map(found.get, group["params"]))} for group in self.param_groups]
 
     @property
     def _storage(self) -> Storage:

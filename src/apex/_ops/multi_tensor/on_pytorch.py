@@ -73,6 +73,8 @@ class TwinRunner:
 
     def _copied(self, rule: Rule, may_skip: bool) -> list[int]:
         """The lists that the twin gets as copies."""
+        if not rule.computes:
+            return []
         dtypes, protected = self._bucket.dtypes, (*rule.scratch, *(rule.writes if may_skip else ()))
         return [i for i in rule.reads if dtypes[i] is not None and (dtypes[i] != self._dtype or i in protected)]
 

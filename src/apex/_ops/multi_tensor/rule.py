@@ -48,6 +48,7 @@ class Rule:
     measure: Literal["norm", "peak", "finite"] | None = None
     measured: int = 1
     spares: int = 0  # how many the twin may take. It makes no other tensor of that size
+    computes: bool = True  # if not, the twin gets the lists in their own dtypes, and no copy is made
 
 
 class Measures(NamedTuple):

@@ -222,6 +222,11 @@ class DistributedFusedAdam(UnscalingOptimizer):
         self._shared["step"] = before.fill_(step) if isinstance(before, Tensor) else step
 
     @property
+    def _shared(self) -> dict[Any, Any]:
+        """Callers read these keys from `state` itself."""
+        return self.state
+
+    @property
     def _states(self) -> list[AdamState]:
         return self._shared["shards"]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from apex._flat import flat_views
-from apex._mixed_precision.checkpoints import MASTER
 from apex._mixed_precision.masters import Masters
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
 from apex.contrib.sparsity._sharded_state import whole_state
+from apex.optimizers._base import FusedOptimizer
 
 
 class OptimizerView:
@@ -38,8 +38,8 @@ class OptimizerView:
             for value in _attributes(layer):
                 if isinstance(masters := getattr(value, "__dict__", {}).get("masters"), Masters):
                     found.update(zip(masters.models, masters.masters))
-            states = getattr(layer, "state", {}).items()
-            found.update((p, entry[MASTER]) for p, entry in states if isinstance(entry, dict) and MASTER in entry)
+            if isinstance(layer, FusedOptimizer):
+                found.update(zip((own := layer._own_masters()).models, own.masters))
         return found
 
     def misses(self, weights: list[Tensor]) -> bool:

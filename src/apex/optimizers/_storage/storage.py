@@ -23,9 +23,11 @@ class Storage(NamedTuple):
             return self.weights.new(parameter)
         return (self.moments.get(name) or MomentFormat(self._usual_dtype(parameter))).new(parameter)
 
-    def arrange(self, rows: Rows) -> None:
-        """For a weight format with a `key`: give the rule its weights and copies."""
-        extras = rows.find_extras(self.weights.key or "", self.weights.dtypes, self.new)
+    def arrange(self, rows: Rows, early: Mapping[Tensor, Tensor]) -> None:
+        """For a weight format with a `key`: give the rule its weights and copies. Some may be made `early`."""
+        extras = rows.find_extras(
+            self.weights.key or "", self.weights.dtypes, lambda p, key: early[p] if p in early else self.new(p, key)
+        )
         if any(extra is not None for extra in extras):
             self.weights.arrange(rows, extras)
 

@@ -83,8 +83,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def _shared(self) -> dict[Any, Any]:
-        """`state`, which here also has the keys "step", "buckets" and "shards": this rank's share of each bucket."""
-        return self.state
+        """The state that is no one parameter's: "step", "buckets", and "shards", this rank's share of each bucket."""
+        return self.state["shared"]  # type: ignore[index]
 
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:

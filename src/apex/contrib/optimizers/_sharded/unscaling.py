@@ -37,19 +37,13 @@ class UnscalingOptimizer(AccumulatingOptimizer):
         given = [value for value in (*args[:1], inv_scale, grad_scaler) if value is not None]
         if len(given) != 1:
             raise ValueError("unscale_grads needs exactly one of inv_scale and grad_scaler.")
-        (inverse,) = given
-        if grad_scaler is not None:
-            if not grad_scaler.is_enabled():
-                return {self.device: torch.zeros((), dtype=torch.float32, device=self.device)}
-            if (stage := edge.stage_of(grad_scaler, self)) != "READY":
-                done = "unscaled" if stage == "UNSCALED" else "stepped"
-                raise RuntimeError(f"this optimizer has already been {done} since the scaler's last update().")
-            inverse = 1 / edge.scale_of(grad_scaler)
-        found = {self.device: self._find_overflow()}
-        self._grad_scale = self._factor_after(inverse)
-        if grad_scaler is not None:
-            edge.note_unscaled(grad_scaler, self, found)
-        return found
+        if grad_scaler is None:
+            found = {self.device: self._find_overflow()}
+            self._grad_scale = self._factor_after(given[0])
+            return found
+        if grad_scaler.is_enabled():
+            edge.unscale_with(self._unscale_for_scaler, grad_scaler, self)
+        return self._found_by_scaler or {self.device: torch.zeros((), dtype=torch.float32, device=self.device)}
 
     def _context(self, grad_scaler: Any) -> StepContext:
         """What a scaler has left for the step to do."""
@@ -58,6 +52,11 @@ class UnscalingOptimizer(AccumulatingOptimizer):
             self._grad_norm = None  # it may be that of only some parameters
             return self._find_overflow()
 
+        if grad_scaler is not None and grad_scaler.is_enabled() and edge.has_passed_over(grad_scaler, self):
+            raise RuntimeError(
+                "this scaler's unscale_ looked for gradients in .grad, where DistributedFusedAdam keeps none. "
+                "Call optimizer.unscale_grads(grad_scaler=scaler) in its place."
+            )
         return edge.completed(PLAIN, self, grad_scaler, find_overflow, self._found_by_scaler)
 
     def _factor_after(self, inverse: Any) -> Tensor:
@@ -68,8 +67,6 @@ class UnscalingOptimizer(AccumulatingOptimizer):
     def _find_overflow(self) -> Tensor:
         return (~self.grad_norm().isfinite()).float()
 
-    def _unscale_for_scaler(self, inverse: Tensor, only_checks: bool) -> edge.Flags:
-        if only_checks:
-            return {self.device: self._find_overflow()}
+    def _unscale_for_scaler(self, inverse: Tensor) -> edge.Flags:
         self._found_by_scaler = self.unscale_grads(inverse)
         return self._found_by_scaler
