@@ -1,6 +1,6 @@
 """Checkpoints written by earlier releases open whole. Add a file for each new format, and never rewrite one.
 
-`python tests/test_stored_formats.py VERSION` writes `data/checkpoints-VERSION.pt`.
+`python tests/test_stored_formats.py VERSION [NAME...]` writes `data/checkpoints-VERSION.pt`, by default with all.
 """
 
 import copy
@@ -69,7 +69,7 @@ def test_a_pickled_o2_model_keeps_its_casts():
 
 if __name__ == "__main__":
     entries = {}
-    for name in ["amp-O2", *WRAPPERS, *OPTIMIZERS]:
+    for name in sys.argv[2:] or ["amp-O2", *WRAPPERS, *OPTIMIZERS]:
         parts, step = build(name)
         step(), step()
         entries[name] = {"states": copy.deepcopy([part.state_dict() for part in parts]), "after": step()}
