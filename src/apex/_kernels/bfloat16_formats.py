@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
 
 @triton.jit
 def join(high: tl.tensor, low: tl.tensor) -> tl.tensor:
@@ -14,6 +16,16 @@ def join(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 def high_half(value: tl.tensor, addend: tl.tensor) -> tl.tensor:
     bits = tl.where(value == value, (value.to(tl.int32, bitcast=True) + addend) >> 16, 0x7FC0)
     return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def nearest(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """The interpreter's cast truncates, and a weight that its master does not round to looks newly written."""
+    if _IS_INTERPRETED and tl.bfloat16 == TYPE:
+        result = high_half(value, 0x7FFF + ((value.to(tl.int32, bitcast=True) >> 16) & 1))
+    else:
+        result = value.to(TYPE)
+    return result
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def _apply_rule(
             elif (DITHERED >> i) & 1:
                 result = bfloat16_formats.dithered(results[i], noise, i)
             else:
-                result = results[i].to(TYPES[i])
+                result = bfloat16_formats.nearest(results[i], TYPES[i])
             tl.store(pointers[i] + lanes, result, mask)
     for i in tl.static_range(len(measured)):
         inside = tl.where(mask, measured[i], 0.0)
