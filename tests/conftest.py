@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 import torch
 
-from apex._signatures import forget_all
+from apex._runtime.signatures import forget_all
 from support.amp import forget_amp
 from support.ranks import join
 from support.transformer import forget_model_parallelism
@@ -72,7 +72,7 @@ def one_rank(tmp_path):
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched so far."""
-    from apex._kernels.launcher import Compiled, Launcher
+    from apex._kernels.launch.launcher import Compiled, Launcher
 
     names = []
     for owner, method, name_of in (
@@ -93,7 +93,7 @@ def as_in_a_fresh_process(monkeypatch):
     monkeypatch.delenv("APEX_BACKEND", raising=False)
     torch.manual_seed(0)
     if HAS_TRITON:  # so that a test's first call is recorded, and its second replayed
-        monkeypatch.setattr("apex._kernels.replay.PLAIN_CALLS", 0)
+        monkeypatch.setattr("apex._kernels.launch.replay.PLAIN_CALLS", 0)
     yield
     forget_amp()
     forget_model_parallelism()

@@ -1,5 +1,5 @@
 """Flattening lists of tensors."""
 
-from apex._flat import flatten, unflatten
+from apex._distributed.flat import flatten, unflatten
 
 __all__ = ["flatten", "unflatten"]

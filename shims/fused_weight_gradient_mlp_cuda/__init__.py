@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from apex._ops.precision import HALF_DTYPES
 from apex._ops.weight_gradient import accumulate_weight_gradient
+from apex._runtime.precision import HALF_DTYPES
 
 __all__ = ["wgrad_gemm_accum_fp16", "wgrad_gemm_accum_fp32"]
 

@@ -1,6 +1,6 @@
 """Reapex: mixed precision, fused optimizers and fused layers for PyTorch, under NVIDIA Apex's import paths."""
 
-import apex._switch  # before anything else is loaded
+import apex._runtime.switch  # before anything else is loaded
 
 # isort: split
 import importlib
@@ -19,7 +19,7 @@ from apex import (
     parallel,
     transformer,
 )
-from apex._ops.gate import uses_kernels
+from apex._runtime.gate import uses_kernels
 
 __all__ = [
     "amp",

@@ -5,7 +5,7 @@ import json
 import sys
 
 from apex._doctor.report import as_text, examine
-from apex._ops import gate
+from apex._runtime import gate
 
 
 def main() -> int:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from apex._nested import map_nested
-from apex._ops.precision import autocast_dtype
+from apex._runtime.nested import map_nested
+from apex._runtime.precision import autocast_dtype
 
 
 def _cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:

@@ -11,10 +11,11 @@ import pytest
 import torch
 from torch import nn
 
-from apex import _signatures, amp
+from apex import amp
 from apex._mixed_precision import reports
 from apex._ops.multi_tensor import engine
 from apex._ops.multi_tensor.layout import Bucket
+from apex._runtime import signatures
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.mlp import MLP
@@ -50,7 +51,7 @@ def soak(device, level, rounds, steps, longest):
 
 
 def bounded_caches():
-    return {"signatures": max(memory.size for memory in _signatures.memories)}
+    return {"signatures": max(memory.size for memory in signatures.memories)}
 
 
 def at_rest(device):
@@ -66,7 +67,7 @@ def at_rest(device):
         "layouts": len(engine.LAYOUTS),
     }
     del objects
-    _signatures.forget_all()
+    signatures.forget_all()
     for cache in addresses:
         cache.clear()
     sys._clear_type_cache()  # Python's own, which slowly fills with 4096 names of attributes
@@ -86,7 +87,7 @@ def assert_flat(rounds, allowed_growth):
     assert losses[-1] < math.log(WORDS) / 2
     growth = {name: max(later[name] for later in sizes[2:]) - sizes[1][name] for name in allowed_growth}
     assert {name: grown for name, grown in growth.items() if grown > allowed_growth[name]} == {}
-    assert max(size["signatures"] for size in sizes) == _signatures.MOST_SIGNATURES
+    assert max(size["signatures"] for size in sizes) == signatures.MOST_SIGNATURES
     return sizes
 
 
@@ -101,6 +102,6 @@ def test_5000_steps(level, gpu):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_short_run_on_the_cpu(level, monkeypatch):
-    monkeypatch.setattr(_signatures, "MOST_SIGNATURES", 16)
+    monkeypatch.setattr(signatures, "MOST_SIGNATURES", 16)
     rounds = list(soak(torch.device("cpu"), level, rounds=4, steps=100, longest=32))
     assert_flat(rounds, {"tensors": 0, "layouts": 0, "Python blocks": 200})

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from apex import amp
-from apex._ops import gate
-from apex._ops.torch_private import gpus_in_use
+from apex._runtime import gate
+from apex._runtime.torch_private import gpus_in_use
 from apex.optimizers import FusedAdam, FusedSGD
 from apex.parallel.LARC import LARC
 from support import assert_close, no_host_sync

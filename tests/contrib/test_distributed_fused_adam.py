@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp, fp16_utils, optimizers
-from apex._ops.torch_private import function_modes
+from apex._runtime.torch_private import function_modes
 from apex.contrib.optimizers.distributed_fused_adam import (
     DistributedFusedAdam,
     _disable_pre_forward_hook,

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex._ops import private_operators
 from apex._ops.attention import packed, packed_twin
+from apex._runtime.torch_private import operators as private_operators
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.fmha.fmha import FMHA
 from support import assert_close, no_host_sync, saved_tensors
@@ -104,7 +104,7 @@ def test_bad_offsets_that_are_not_read_back_give_nan(request, device, by_offsets
 
 
 def test_offsets_are_vetted_to_the_last_of_many(kernel_device):
-    from apex._kernels.packed_rows import vet_offsets
+    from apex._kernels.elementwise.packed_rows import vet_offsets
 
     given = torch.arange(1301, device=kernel_device)
     offsets, filler = vet_offsets(given, 1400, 1)
@@ -199,7 +199,7 @@ def test_no_host_sync_and_a_cuda_graph_that_obeys_new_lengths(gpu, dtype):
 
 @pytest.mark.huge
 def test_over_two_billion_elements(gpu):
-    from apex._kernels.packed_rows import fill_surplus, pack_gradients
+    from apex._kernels.elementwise.packed_rows import fill_surplus, pack_gradients
 
     total = 2**21 + 8
     part = torch.ones(total, 8, 128, device=gpu, dtype=torch.float16)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from apex._ops import gate
+from apex._runtime import gate
 from support import ROOT, assert_close, run_python
 
 WORKLOAD = Path(__file__).with_name("workload.py")
@@ -97,7 +97,7 @@ def test_processes_compile_into_one_empty_cache(tmp_path):
 @pytest.fixture
 def cached_probe(monkeypatch, tmp_path):
     """A GPU whose probe passes whatever the machine lacks, as it does when it comes from the cache."""
-    probe = pytest.importorskip("apex._kernels.probe")
+    probe = pytest.importorskip("apex._kernels.launch.probe")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(probe, "probe", lambda device: None)
@@ -115,7 +115,7 @@ def test_a_warm_cache_does_not_hide_what_the_next_kernel_would_lack(cached_probe
         monkeypatch.setenv(name, value)
     if arguments == ["no Triton"]:
         monkeypatch.setitem(sys.modules, "triton", None)
-        monkeypatch.delitem(sys.modules, "apex._kernels.probe")
+        monkeypatch.delitem(sys.modules, "apex._kernels.launch.probe")
     if arguments == ["no Python.h"]:
         monkeypatch.setattr("sysconfig.get_paths", lambda *args: {"include": "/nowhere"})
     with pytest.warns(RuntimeWarning, match=fix) as caught:

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from torch import nn
 
 from apex import amp
-from apex._ops import gate
+from apex._runtime import gate
 from apex.optimizers import FusedSGD
 from apex.parallel.LARC import LARC
 from support import assert_close

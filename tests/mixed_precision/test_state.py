@@ -410,7 +410,7 @@ def test_the_context_reaches_only_our_own_step(how, device, monkeypatch):
         def step(self):
             return super().step()
 
-    monkeypatch.setattr("apex._ops.gate.is_free_to_read", lambda tensor: False)
+    monkeypatch.setattr("apex._runtime.gate.is_free_to_read", lambda tensor: False)
     model, optimizer, loss = single(
         device, make=functools.partial(Documented if "signature" in how else FusedSGD, lr=1)
     )

@@ -13,9 +13,9 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
-from apex._kernels import launcher
-from apex._kernels.launcher import Launcher
-from apex._ops import gate
+from apex._kernels.launch import launcher
+from apex._kernels.launch.launcher import Launcher
+from apex._runtime import gate
 
 CASES = Path(__file__).with_name("cases")
 
@@ -39,7 +39,9 @@ def compile_instead_of_launching(target, report):
 
     def compile_only(self, grid, arguments, constants):
         compiled = self.kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)
-        report(f"{self.kernel.fn.__module__.rpartition('.')[2]}.{self.kernel.fn.__name__}", compiled, constants)
+        report(
+            f"{self.kernel.fn.__module__.removeprefix('apex._kernels.')}.{self.kernel.fn.__name__}", compiled, constants
+        )
 
     triton.runtime.driver.set_active(OfflineDriver(target))
     Launcher.launch_through_triton = compile_only

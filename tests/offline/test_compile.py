@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 
 def all_kernels():
     from apex import _kernels
-    from apex._kernels.launcher import Launcher
+    from apex._kernels.launch.launcher import Launcher
 
-    modules = [importlib.import_module(m.name) for m in pkgutil.iter_modules(_kernels.__path__, "apex._kernels.")]
+    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(_kernels.__path__, "apex._kernels.")]
     functions = [value.kernel.fn for m in modules for value in vars(m).values() if isinstance(value, Launcher)]
-    return {f"{function.__module__.rpartition('.')[2]}.{function.__name__}" for function in functions}
+    return {f"{function.__module__.removeprefix('apex._kernels.')}.{function.__name__}" for function in functions}
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])

@@ -13,7 +13,7 @@ import amp_C
 import apex_C
 import fused_adam_cuda
 from apex._ops.multi_tensor.engine import LAYOUTS as CACHE
-from apex._signatures import metadata_guard
+from apex._runtime.signatures import metadata_guard
 from support import FLOATS, assert_close, no_host_sync
 from support.optimizers import LAYOUTS, are_equal, canaries_are_alive, copies, laid_out
 

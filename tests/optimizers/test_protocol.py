@@ -251,7 +251,7 @@ def test_launches_do_not_grow_with_the_list(name, count, kernel_device, launches
 
 @every_optimizer
 def test_no_step_waits_compiles_again_or_allocates_a_model(declaration, gpu, monkeypatch):
-    from apex._kernels.launcher import Launcher
+    from apex._kernels.launch.launcher import Launcher
 
     params = make_params(gpu, shapes=[(2**22,), (5, 3)])
     optimizer = declaration.make(params)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
-from apex._buckets import schedule
-from apex._ops.torch_private import parameters_of
+from apex._distributed.buckets import schedule
+from apex._runtime.torch_private import parameters_of
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel, Reducer, SyncBatchNorm
 from apex.parallel.distributed import flat_dist_call, split_by_type

@@ -228,7 +228,7 @@ def test_a_multi_tensor_rule_is_costed_by_the_lists_that_it_reads_and_writes(
 
 
 def test_launches_open_no_range_without_a_profiler(kernel_device, monkeypatch, launches):
-    monkeypatch.setattr("apex._kernels.launcher.launch_range", None)
+    monkeypatch.setattr("apex._kernels.launch.launcher.launch_range", None)
     norm = FusedLayerNorm(6).to(kernel_device)
     for _ in range(2):
         norm(X.to(kernel_device))

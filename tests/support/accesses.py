@@ -15,7 +15,7 @@ def accesses_stay_inside(device):
         pytest.skip("needs the interpreter")
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from apex._kernels.launcher import Launcher
+    from apex._kernels.launch.launcher import Launcher
 
     spans, loaded = [], set()
     launch, load, store = (

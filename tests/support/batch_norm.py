@@ -14,7 +14,7 @@ def replay_after(plain_calls):
     """A context in which the kernels' host code is recorded after this many calls, and replayed from then on."""
     if importlib.util.find_spec("triton") is None:
         return contextlib.nullcontext()
-    return mock.patch("apex._kernels.replay.PLAIN_CALLS", plain_calls)
+    return mock.patch("apex._kernels.launch.replay.PLAIN_CALLS", plain_calls)
 
 
 def randomised(layer, seed=0):

@@ -82,8 +82,8 @@ def test_rows_at_and_beyond_the_size_of_the_registers(device, keys):
 
 @pytest.mark.parametrize("length", [72, 131])
 def test_causal_rows_that_take_several_steps(kernel_device, monkeypatch, length):
-    from apex._kernels import scaled_softmax
-    from apex._kernels.row_softmax_tiles import Tiling
+    from apex._kernels.row_softmax import scaled_softmax
+    from apex._kernels.row_softmax.tiles import Tiling
 
     monkeypatch.setattr(scaled_softmax, "softmax_tiling", lambda width, *_: Tiling(4, width % 4 != 0, 32, 16, 2, 4))
     check(torch.randn(1, 1, length, length, device=kernel_device), None, 0.5, True)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from apex._doctor import checks
-from apex._ops import gate
+from apex._runtime import gate
 
 TOLERANCE = 1e-4  # of the norm; float32 errs by about 1e-6
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from apex._kernels.dependent_launch import await_previous
-from apex._kernels.launcher import Launcher, cdiv
+from apex._kernels.launch.dependent import await_previous
+from apex._kernels.launch.launcher import Launcher, cdiv
 
 
 @Launcher

@@ -11,7 +11,7 @@ from apex._mixed_precision.groups import Family, MasteredGroups
 from apex._mixed_precision.marks import Marks
 from apex._mixed_precision.scaler import Scaler, inverse_of
 from apex._ops.multi_tensor import AT_ONCE, Plan, Scalar
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES
 
 Share = tuple[list[Tensor], list[Tensor], list[Tensor]]  # parameters with masters, those masters, and the others
 

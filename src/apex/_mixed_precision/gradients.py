@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._ops import scaling
 from apex._ops.multi_tensor import Plan, Scalar, TensorLists
-from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import empty_like_each, version_of
+from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.torch_private import empty_like_each, version_of
 
 _TRAITS = operator.attrgetter("layout", "requires_grad", "dtype")
 

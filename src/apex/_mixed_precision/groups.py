@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from apex._mixed_precision import gradients
 from apex._mixed_precision.checkpoints import MASTER
 from apex._mixed_precision.masters import Masters, are_same, widened
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES
 
 # For as long as a master lives, also while a caller has taken it out of its group.
 MODEL_OF: Any = WeakIdKeyDictionary()

@@ -11,8 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from apex._ops import scaling
 from apex._ops.multi_tensor import AT_ONCE, Plan
 from apex._ops.multi_tensor.shards import local_part
-from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import version_of
+from apex._runtime.precision import compute_dtype
+from apex._runtime.torch_private import version_of
 
 Fingerprints = tuple[list[Any], list[Any]]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor.upload import is_capturing
+from apex._runtime.upload import is_capturing
 
 Report = Callable[[list[float]], None]
 

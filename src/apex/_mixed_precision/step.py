@@ -11,9 +11,10 @@ from apex._mixed_precision import grad_scaler
 from apex._mixed_precision.context import StepContext
 from apex._mixed_precision.masters import Masters
 from apex._mixed_precision.wrapping import Method, is_unwrapped
-from apex._ops import gate, scaling
+from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
-from apex._ops.torch_private import has_step_post_hooks, versions
+from apex._runtime import gate
+from apex._runtime.torch_private import has_step_post_hooks, versions
 
 _MOST_EVALUATIONS = 200  # more than it takes to halve any float32 scale down to its floor
 

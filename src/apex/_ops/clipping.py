@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
-from apex._ops.precision import compute_dtype
 from apex._ops.scaling import NORM, PEAK
+from apex._runtime.precision import compute_dtype
 
 
 def clip_by_norm(grads: Sequence[Tensor], max_norm: Scalar, norm_type: float, error_if_nonfinite: bool) -> Tensor:

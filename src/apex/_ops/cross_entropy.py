@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.precision import compute_dtype
+from apex._runtime.torch_private import is_plain_eager
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
@@ -26,7 +26,7 @@ def cross_entropy_forward(logits: Tensor, labels: Tensor, smoothing: float) -> t
     """The losses and each row's log Σ exp, with no padding index and no autograd."""
     smoothing = _check(logits, labels, smoothing)
     if logits.numel() and use_kernel(logits, labels):
-        from apex._kernels.cross_entropy import forward
+        from apex._kernels.row_softmax.cross_entropy import forward
 
         return forward(logits, labels.contiguous(), smoothing, None, True)[:2]
     with torch.no_grad():
@@ -42,7 +42,7 @@ def cross_entropy_backward(dlosses: Tensor, logits: Tensor, lse: Tensor, labels:
         if not tensor.is_floating_point():
             raise RuntimeError(f"{name} has dtype {tensor.dtype}, but must be floating-point.")
     if logits.numel() and use_kernel(logits, labels, dlosses, lse):
-        from apex._kernels.cross_entropy import backward
+        from apex._kernels.row_softmax.cross_entropy import backward
 
         return backward(dlosses, logits, labels.contiguous(), lse.contiguous(), None, smoothing, None)
     with torch.no_grad():
@@ -55,7 +55,7 @@ def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, smoothing: fl
     ctx.padding = padding = operator.index(padding)
     labels = labels.contiguous()
     if logits.numel() and use_kernel(logits, labels):
-        from apex._kernels.cross_entropy import forward
+        from apex._kernels.row_softmax.cross_entropy import forward
 
         losses, tops, log_totals = forward(logits, labels, smoothing, padding, False)
     else:
@@ -68,7 +68,7 @@ def backward_from_context(ctx: Any, dlosses: Tensor) -> Tensor | None:
     """The body of its `backward`."""
     logits, labels, tops, log_totals = ctx.saved_tensors
     if logits.numel() and use_backward_kernel(dlosses, logits):
-        from apex._kernels.cross_entropy import backward
+        from apex._kernels.row_softmax.cross_entropy import backward
 
         return backward(dlosses, logits, labels, tops, log_totals, ctx.smoothing, ctx.padding)
     if torch.is_grad_enabled():

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
-from apex._ops.gate import use_kernel
-from apex._ops.precision import compute_dtype
+from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
+from apex._runtime.gate import use_kernel
+from apex._runtime.precision import compute_dtype
 
 IGNORED = -2
 MOST_CLASSES = 2**30  # the kernel counts columns in 32 bits
@@ -62,7 +62,7 @@ def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, divisor: Tens
     ctx.save_for_backward(logits, labels, divisor)
     if not _takes_kernel(logits, labels, divisor):
         return fresh(focal_loss_torch(logits, labels, divisor, options))
-    from apex._kernels.focal_loss import forward
+    from apex._kernels.elementwise.focal_loss import forward
 
     total = forward(logits.contiguous(), labels.long().contiguous(), options)
     return total.div_(divisor.view(()) if divisor.dim() else divisor)
@@ -73,7 +73,7 @@ def backward_from_context(ctx: Any, dloss: Tensor) -> Tensor | None:
     (logits, labels, divisor), options = ctx.saved_tensors, ctx.options
     if not (use_backward_kernel(dloss, logits, labels, divisor) and _fits_kernel(logits)):
         return gradients_through(lambda x: focal_loss_torch(x, labels, divisor, options), (logits,), dloss)[0]
-    from apex._kernels.focal_loss import backward
+    from apex._kernels.elementwise.focal_loss import backward
 
     return backward(dloss, logits.contiguous(), labels.long().contiguous(), divisor, options)
 

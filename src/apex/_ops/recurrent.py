@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.gate import PLAIN_TYPES, never_compiled
-from apex._ops.precision import autocast_dtype, autocast_off
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import PLAIN_TYPES, never_compiled
+from apex._runtime.precision import autocast_dtype, autocast_off
+from apex._runtime.torch_private import is_plain_eager
 
 Bias = Tensor | None
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import fresh, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.autograd import fresh, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.precision import compute_dtype
+from apex._runtime.torch_private import is_plain_eager
 
 Scale = float | Tensor
 
@@ -29,7 +29,7 @@ def scaled_softmax_forward(x: Tensor, mask: Tensor | None, scale: Scale, causal:
     """No autograd."""
     _check(x, mask, causal)
     if x.numel() and use_kernel(x, mask):
-        from apex._kernels.scaled_softmax import forward
+        from apex._kernels.row_softmax.scaled_softmax import forward
 
         if mask is not None:
             if mask.stride(3) != 1 or mask.shape[3] != x.shape[3]:
@@ -95,7 +95,7 @@ def future_mask(x: Tensor) -> Tensor:
 
 def _backward(dy: Tensor, y: Tensor, scale: Scale, causal: bool) -> Tensor:
     if y.numel() and use_backward_kernel(dy, y):
-        from apex._kernels.scaled_softmax import backward
+        from apex._kernels.row_softmax.scaled_softmax import backward
 
         return backward(dy.contiguous(), y.contiguous(), float(scale), causal)
     probabilities = y.to(compute_dtype(y))

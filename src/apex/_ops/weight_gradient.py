@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.gate import PLAIN_TYPES
-from apex._ops.operands import check_device
-from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import PLAIN_TYPES
+from apex._runtime.operands import check_device
+from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.torch_private import is_plain_eager
 
 # Elements converted to float32 at a time, where there is no mixed product.
 CHUNK = 2**24

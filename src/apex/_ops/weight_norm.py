@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from apex._ops.gate import KERNEL_DTYPES, PLAIN_TYPES
-from apex._ops.precision import autocast_off, compute_dtype
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import KERNEL_DTYPES, PLAIN_TYPES
+from apex._runtime.precision import autocast_off, compute_dtype
+from apex._runtime.torch_private import is_plain_eager
 
 
 def norm_except(v: Tensor, dim: int | None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 
 
 class AmpState:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._nested import is_container, is_same, map_items
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.nested import is_container, is_same, map_items
+from apex._runtime.torch_private import is_plain_eager
 
 Restore = Callable[[Any], Any]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from apex._mixed_precision.accumulation import Accumulator, Block, Team
 from apex._mixed_precision.scaler import Scaler, scaled
-from apex._ops.torch_private import gpus_in_use
+from apex._runtime.torch_private import gpus_in_use
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 
 
 def rebuild_reducers(recast: Sequence[Tensor]) -> None:

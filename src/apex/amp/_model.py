@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from apex._nested import map_nested
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.nested import map_nested
+from apex._runtime.precision import HALF_DTYPES
 from apex.amp import _casts
 from apex.amp._arguments import CastArguments, cast_leaf
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from apex._ops.operands import follow_autocast
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.operands import follow_autocast
+from apex._runtime.precision import HALF_DTYPES
 from apex.amp._casts import casts
 
 Kernel = Callable[..., Tensor]

@@ -17,7 +17,7 @@ from apex._mixed_precision.wrapping import (
     split_closure,
     wrap_method,
 )
-from apex._ops import gate
+from apex._runtime import gate
 from apex.amp import _casts
 from apex.amp._amp_state import maybe_print
 from apex.parallel.LARC import LARC

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from apex._convert import convert_tree
 from apex._mixed_precision import reports
+from apex._mixed_precision.convert import convert_tree
 from apex._mixed_precision.groups import Family
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state, maybe_print, refuse
 from apex.amp._data_parallel import rebuild_reducers

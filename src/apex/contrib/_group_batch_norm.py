@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 from apex.parallel import SyncBatchNorm, create_syncbn_process_group
 
 # For each default group, this rank's group of each size. A communicator takes memory, so all layers share one.

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_ as clip_grad_norm
 
-from apex._convert import convert_module, convert_tree, is_affine_batchnorm
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._mixed_precision import gradients
+from apex._mixed_precision.convert import convert_module, convert_tree, is_affine_batchnorm
 from apex._mixed_precision.masters import widened, widened_flat
-from apex._nested import map_nested
 from apex._ops import scaling
+from apex._runtime.nested import map_nested
 
 __all__ = [
     "BN_convert_float",

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.autograd import GatedFunction
 from apex._ops.dense import Stack, backward_from_context, dense_stack, forward_into_context, linear
+from apex._runtime.autograd import GatedFunction
 
 
 def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.autograd import GatedFunction
 from apex._ops.dense import Activation, Stack, backward_from_context, dense_stack, forward_into_context
+from apex._runtime.autograd import GatedFunction
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from apex._ops.precision import HALF_DTYPES, compute_dtype
 from apex._ops.row_norm import as_shape, row_norm
+from apex._runtime.precision import HALF_DTYPES, compute_dtype
 from apex.normalization._functions import Shape
 
 

@@ -13,10 +13,11 @@ from apex._mixed_precision.checkpoints import MASTER, MASTERS, SKIP, without
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex._mixed_precision.masters import Masters
 from apex._mixed_precision.step import evaluated
-from apex._ops import gate, scaling
+from apex._ops import scaling
 from apex._ops.multi_tensor import Plan
-from apex._ops.multi_tensor.upload import is_capturing
-from apex._ops.torch_private import is_profiled, is_step_observed
+from apex._runtime import gate
+from apex._runtime.torch_private import is_profiled, is_step_observed
+from apex._runtime.upload import is_capturing
 from apex.optimizers import _checkpoint
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._clipping import Clipping

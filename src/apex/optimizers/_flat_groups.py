@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._mixed_precision.groups import MODEL_OF
 from apex._mixed_precision.masters import Masters, widened_flat
 from apex.optimizers._wrapper_checkpoint import joined_state

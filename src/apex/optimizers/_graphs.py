@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.torch_private import version_of
+from apex._runtime.torch_private import version_of
 from apex.optimizers._options import Group
 
 _DTYPES_AND_SHAPES = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from apex._mixed_precision import reports
-from apex._ops.gate import PLAIN_TYPES
 from apex._ops.multi_tensor import Scalar, TensorLists
-from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import PLAIN_TYPES
+from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.torch_private import is_plain_eager
 
 _TENSORS, _ELEMENTS = 16, 1024  # of a sample, and of each tensor in it
 _LONGEST_PAUSE = 256  # steps between samples. It begins at 1, and doubles

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from apex._ops.multi_tensor import Plan, Scalar
-from apex._ops.multi_tensor.upload import is_capturing
+from apex._runtime.upload import is_capturing
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._clipping import Clipping
 from apex.optimizers._storage import Storage

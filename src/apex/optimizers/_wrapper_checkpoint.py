@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._mixed_precision.checkpoints import check_saved
 
 MASTER_KEYS = {False: "fp32_groups", True: "fp32_groups_flat"}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._mixed_precision import gradients
 from apex._mixed_precision.masters import Masters
 from apex._ops.multi_tensor import Plan, Scalar

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from apex._mixed_precision.masters import are_same
-from apex._ops.multi_tensor.upload import upload
 from apex._ops.updates.moments import Moments
 from apex._ops.updates.novograd import UNSET, check_norm_type, novograd
+from apex._runtime.upload import upload
 from apex.optimizers._base import FusedOptimizer, Params
 from apex.optimizers._batches import Batch, Rows
 from apex.optimizers._options import Group, check_options

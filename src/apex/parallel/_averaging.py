@@ -10,11 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex._buckets import EndOfBackward, FlatLayout, Schedule, largest_on_any_rank, partition, watch_gradient
-from apex._flat import flat_views
+from apex._distributed.buckets import (
+    EndOfBackward,
+    FlatLayout,
+    Schedule,
+    largest_on_any_rank,
+    partition,
+    watch_gradient,
+)
+from apex._distributed.flat import flat_views
 from apex._ops import scaling
-from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import parameters_of
+from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.torch_private import parameters_of
 
 _BUFFER_ORDER = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LAST_BUCKETS = (2**17, 2**19, 2**21)  # elements

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex._buckets import grouped, largest_on_any_rank
-from apex._buckets.broadcast import broadcast_parameters
-from apex._flat import flatten, unflatten
-from apex._ops.collectives import require_process_group
+from apex._distributed.broadcast import broadcast_parameters
+from apex._distributed.buckets import grouped, largest_on_any_rank
+from apex._distributed.collectives import require_process_group
+from apex._distributed.flat import flatten, unflatten
 
 
 def split_by_type(tensors: Iterable[Tensor]) -> "collections.OrderedDict[str, list[Tensor]]":

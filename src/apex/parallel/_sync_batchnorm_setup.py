@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 from apex.parallel.optimized_sync_batchnorm import SyncBatchNorm
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")

@@ -7,11 +7,11 @@ from typing import Any, SupportsFloat
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex import _flat
-from apex._buckets.broadcast import broadcast_parameters
-from apex._ops import gate
-from apex._ops.collectives import require_process_group
-from apex._ops.torch_private import is_in_backward
+from apex._distributed import flat as _flat
+from apex._distributed.broadcast import broadcast_parameters
+from apex._distributed.collectives import require_process_group
+from apex._runtime import gate
+from apex._runtime.torch_private import is_in_backward
 from apex.parallel._averaging import Averager, Options
 from apex.parallel._flat_calls import Reducer, apply_flat_dist_call, flat_dist_call, split_by_type
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._ops.collectives import all_gather, reduce_scatter
+from apex._distributed.collectives import all_gather, reduce_scatter
 from apex.transformer import parallel_state
 from apex.transformer._checks import share_of
 

@@ -10,7 +10,7 @@ import logging
 
 import torch.distributed as dist
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 from apex.transformer._checks import positive
 from apex.transformer._groups import State, make_groups
 from apex.transformer._topology import Topology

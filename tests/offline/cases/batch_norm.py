@@ -3,7 +3,7 @@ import torch
 import syncbn
 from apex.parallel import SyncBatchNorm
 
-WIDE = ["batch_norm_forward._batch_norm_forward", "batch_norm_backward._batch_norm_backward"]
+WIDE = ["channel_norm.batch_forward._batch_norm_forward", "channel_norm.batch_backward._batch_norm_backward"]
 
 
 def run():

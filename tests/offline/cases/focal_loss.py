@@ -2,7 +2,7 @@ import torch
 
 from apex.contrib.focal_loss.focal_loss import focal_loss
 
-WIDE = ["focal_loss._focal_loss"]
+WIDE = ["elementwise.focal_loss._focal_loss"]
 
 
 def run():

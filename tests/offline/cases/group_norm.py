@@ -3,9 +3,9 @@ import torch
 from apex.contrib.group_norm import GroupNorm
 
 WIDE = [
-    "channel_statistics._channel_moments",
-    "group_norm_forward._group_norm_forward",
-    "group_norm_backward._group_norm_backward",
+    "channel_norm.statistics._channel_moments",
+    "channel_norm.group_forward._group_norm_forward",
+    "channel_norm.group_backward._group_norm_backward",
 ]
 
 

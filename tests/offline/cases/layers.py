@@ -1,10 +1,10 @@
 import torch
 
-from apex._kernels.packed_rows import fill_surplus, pack_gradients, vet_offsets
+from apex._kernels.elementwise.packed_rows import fill_surplus, pack_gradients, vet_offsets
 from apex.fused_dense import FusedDenseGeluDense
 from apex.mlp import MLP
 
-WIDE = ["activation_backward._activation_backward", "packed_rows._pack_gradients"]
+WIDE = ["elementwise.activation_backward._activation_backward", "elementwise.packed_rows._pack_gradients"]
 
 
 def run():

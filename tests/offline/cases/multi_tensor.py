@@ -8,7 +8,7 @@ from apex._ops.loss_scale import update_loss_scale
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.parallel.LARC import LARC
 
-WIDE = ["multi_tensor._multi_tensor_apply"]
+WIDE = ["multi_tensor.passes._multi_tensor_apply"]
 
 
 def parameters(dtype=torch.float32):

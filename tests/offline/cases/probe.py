@@ -1,6 +1,6 @@
 import torch
 
-from apex._kernels.probe import probe
+from apex._kernels.launch.probe import probe
 
 WIDE = []
 

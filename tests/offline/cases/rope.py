@@ -2,7 +2,7 @@ import torch
 
 from apex.transformer.functional import fused_rope
 
-WIDE = ["rope._rope"]
+WIDE = ["elementwise.rope._rope"]
 
 
 def run():

@@ -3,10 +3,10 @@ import torch
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 
 WIDE = [
-    "row_norm_forward._row_norm_forward",
-    "row_norm_forward._row_norm_forward_wide",
-    "row_norm_backward._row_norm_backward",
-    "row_norm_backward._row_norm_sums",
+    "row_norm.forward._row_norm_forward",
+    "row_norm.forward._row_norm_forward_wide",
+    "row_norm.backward._row_norm_backward",
+    "row_norm.backward._row_norm_sums",
 ]
 
 

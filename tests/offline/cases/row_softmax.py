@@ -6,14 +6,14 @@ from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.transformer.functional import fused_softmax
 
 WIDE = [
-    "cross_entropy._cross_entropy_forward",
-    "cross_entropy._cross_entropy_backward",
-    "scaled_softmax._scaled_softmax_forward",
-    "scaled_softmax._scaled_softmax_backward",
-    "transducer_joint._joint_forward",
-    "transducer_joint._joint_backward",
-    "transducer_loss._transducer_normalise",
-    "transducer_loss._transducer_gradient",
+    "row_softmax.cross_entropy._cross_entropy_forward",
+    "row_softmax.cross_entropy._cross_entropy_backward",
+    "row_softmax.scaled_softmax._scaled_softmax_forward",
+    "row_softmax.scaled_softmax._scaled_softmax_backward",
+    "transducer.joint._joint_forward",
+    "transducer.joint._joint_backward",
+    "transducer.loss._transducer_normalise",
+    "transducer.loss._transducer_gradient",
 ]
 
 

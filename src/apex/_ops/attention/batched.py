@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.torch_private import is_plain_eager
 
 # Where PyTorch has no fused kernel, the scores of this many queries exist at a time.
 QUERY_CHUNK = 256

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from apex._ops.operands import check_device
+from apex._runtime.operands import check_device
 
 
 def combine_masks(q: Tensor, k: Tensor, padding: Tensor | None, additive: bool, time: Tensor | None) -> Tensor | None:

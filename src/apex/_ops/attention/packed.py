@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from apex._ops import private_operators
 from apex._ops.attention.batched import check_dropout, pad_heads
 from apex._ops.attention.packed_twin import Engine, attend_by_lengths, attend_by_offsets
-from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.operands import check_floating
-from apex._ops.precision import autocast_off
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.operands import check_floating
+from apex._runtime.precision import autocast_off
+from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private import operators as private_operators
 
 
 def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int) -> Tensor:
@@ -51,7 +51,7 @@ class _PackedFlash(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, given: Tensor, longest: int, dropout: float, scale: float) -> Tensor:
-        from apex._kernels.packed_rows import fill_surplus, vet_offsets
+        from apex._kernels.elementwise.packed_rows import fill_surplus, vet_offsets
 
         qkv = _aligned(qkv)
         offsets, filler = vet_offsets(given, qkv.shape[0], longest)
@@ -66,7 +66,7 @@ class _PackedFlash(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        from apex._kernels.packed_rows import pack_gradients
+        from apex._kernels.elementwise.packed_rows import pack_gradients
 
         qkv, offsets, *results = ctx.saved_tensors
         parts = private_operators.packed_flash_backward(

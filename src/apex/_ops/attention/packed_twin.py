@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from apex._ops import private_operators
 from apex._ops.attention.batched import attend
+from apex._runtime.torch_private import operators as private_operators
 
 Engine = Literal["flash", "efficient", "padded"]
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from apex._ops.batch_norm.checks import check_input, check_per_channel
 from apex._ops.batch_norm.route import layout_of, run
-from apex._ops.gate import use_kernel
-from apex._ops.operands import check_device, check_floating
-from apex._ops.precision import compute_dtype
+from apex._runtime.gate import use_kernel
+from apex._runtime.operands import check_device, check_floating
+from apex._runtime.precision import compute_dtype
 
 
 def mean_and_variance(x: Tensor, axis: int) -> list[Tensor]:

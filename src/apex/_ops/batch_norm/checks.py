@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from apex._ops.operands import check_device, check_floating
+from apex._runtime.operands import check_device, check_floating
 
 
 def check_input(x: Tensor, **alike: Tensor | None) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import fresh, use_backward_kernel
 from apex._ops.batch_norm import passes
 from apex._ops.batch_norm.checks import one_value_error
 from apex._ops.batch_norm.ranks import gathered, has_arrived, summed
 from apex._ops.batch_norm.route import Route, Settings, check, route_for, run
 from apex._ops.batch_norm.twin import batch_norm_torch
-from apex._ops.gate import PLAIN_TYPES, backend
-from apex._ops.torch_private import bare_apply, is_plain_eager
+from apex._runtime.autograd import fresh, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, backend
+from apex._runtime.torch_private import bare_apply, is_plain_eager
 
 _PLAIN = frozenset((*PLAIN_TYPES, type(None)))
 _NO_BUFFERS = (None, None, None, None)

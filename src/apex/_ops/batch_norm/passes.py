@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.batch_norm.ranks import summed
-from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import is_batched, is_plain_eager
+from apex._runtime.precision import compute_dtype
+from apex._runtime.torch_private import is_batched, is_plain_eager
 
 
 def measure(x: Tensor, axis: int, *running: Any) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._ops.collectives import all_gather, has_process_group
-from apex._ops.gate import is_free_to_read
+from apex._distributed.collectives import all_gather, has_process_group
+from apex._runtime.gate import is_free_to_read
 
 
 def peers(group: Any) -> Any:

@@ -8,9 +8,9 @@ from torch import Tensor
 from apex._ops.batch_norm import passes
 from apex._ops.batch_norm.checks import check_input, check_per_channel, one_value_error
 from apex._ops.batch_norm.twin import needs_no_cast
-from apex._ops.gate import kernels, use_kernel
-from apex._ops.torch_private import has_storage
-from apex._signatures import remembered
+from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import has_storage
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours.
 SMALL = 2**22
@@ -43,7 +43,11 @@ def layout_of(x: Tensor, axis: int) -> torch.memory_format:
 
 def run(name: str, on_kernel: bool, *arguments: Any) -> Any:
     """One of `passes`, or the kernels' function of that name."""
-    module = kernels("batch_norm_backward" if "gradient" in name else "batch_norm_forward") if on_kernel else passes
+    module = (
+        kernels("channel_norm.batch_backward" if "gradient" in name else "channel_norm.batch_forward")
+        if on_kernel
+        else passes
+    )
     return getattr(module, name)(*arguments)
 
 

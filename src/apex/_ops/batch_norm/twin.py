@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.batch_norm.passes import count_batch, move_running
-from apex._ops.precision import HALF_DTYPES, compute_dtype
+from apex._runtime.precision import HALF_DTYPES, compute_dtype
 
 
 def needs_no_cast(x: Tensor, axis: int, from_batch: bool) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor
 from apex._ops.dense.function import as_rows, backward_from_saved
 from apex._ops.dense.passes import stack_forward
 from apex._ops.dense.stack import Stack
-from apex._ops.operands import check_alike
-from apex._ops.precision import autocast_off
+from apex._runtime.operands import check_alike
+from apex._runtime.precision import autocast_off
 
 
 def forward_by_hand(x: Tensor, stack: Stack) -> list[Tensor]:

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.autograd import fresh, gradients_through, use_backward_kernel
 from apex._ops.dense.padding import Padding, padded, padding_for
 from apex._ops.dense.passes import stack_backward, stack_forward, stack_inference
 from apex._ops.dense.stack import Activation, Stack, stack_of
 from apex._ops.dense.twin import dense_stack_torch
-from apex._ops.gate import PLAIN_TYPES, backend, use_kernel
-from apex._ops.operands import follow_autocast, operand_dtype
-from apex._ops.precision import autocast_dtype, autocast_off
-from apex._ops.torch_private import bare_apply, is_plain_eager
-from apex._signatures import remembered
+from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, backend, use_kernel
+from apex._runtime.operands import follow_autocast, operand_dtype
+from apex._runtime.precision import autocast_dtype, autocast_off
+from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import bare_apply, is_plain_eager
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

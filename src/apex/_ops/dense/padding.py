@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.dense.stack import Stack
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES
 
 Padding = tuple[int, ...]  # the zeros added to the input's width, and then to each layer's
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from apex._ops.dense.stack import Activation, Stack
 from apex._ops.dense.twin import ActivationBackwardTorch, activate
-from apex._ops.gate import kernels
-from apex._ops.precision import HALF_DTYPES, autocast_off
-from apex._ops.private_operators import linear_with_epilogue
 from apex._ops.weight_gradient import weight_gradient
+from apex._runtime.gate import kernels
+from apex._runtime.precision import HALF_DTYPES, autocast_off
+from apex._runtime.torch_private.operators import linear_with_epilogue
 
 
 def stack_forward(x: Tensor, stack: Stack, fused: bool) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
@@ -58,7 +58,7 @@ def stack_backward(
 
 @functools.cache
 def _replayed_backward() -> Any:
-    return kernels("replay").replayed(_backward)
+    return kernels("launch.replay").replayed(_backward)
 
 
 def _backward(
@@ -68,7 +68,9 @@ def _backward(
     inputs, kept, weights = saved[:layers], saved[layers:-layers], saved[-layers:]
     steps: Any
     if fused:
-        steps = kernels("activation_backward").ActivationBackward(dy, tuple([weight.shape[0] for weight in weights]))
+        steps = kernels("elementwise.activation_backward").ActivationBackward(
+            dy, tuple([weight.shape[0] for weight in weights])
+        )
     else:
         steps = ActivationBackwardTorch(layers)
     wants_weight, wants_bias = wanted[1 : 1 + layers], wanted[1 + layers :]

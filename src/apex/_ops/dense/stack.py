@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.operands import check_alike, check_floating
+from apex._runtime.operands import check_alike, check_floating
 
 Activation = Literal["none", "relu", "sigmoid", "gelu"]  # GELU is the tanh form
 

@@ -21,7 +21,7 @@ def activate(z: Tensor, activation: Activation) -> Tensor:
 
 
 class ActivationBackwardTorch:
-    """The twin of `apex._kernels.activation_backward.ActivationBackward`."""
+    """The twin of `apex._kernels.elementwise.activation_backward.ActivationBackward`."""
 
     def __init__(self, layers: int) -> None:
         self._sums: list[Tensor | None] = [None] * layers

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
-from apex._ops.gate import backend, kernels, use_kernel
 from apex._ops.group_norm.twin import group_norm_torch, in_layout, instance_norm_torch, is_channels_last
-from apex._ops.torch_private import bare_apply, is_plain_eager
-from apex._signatures import remembered
+from apex._runtime.autograd import gradients_through, use_backward_kernel
+from apex._runtime.gate import backend, kernels, use_kernel
+from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import bare_apply, is_plain_eager
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours, unless the twin
 # has to add casts or layout copies to it.
@@ -110,7 +110,7 @@ class _GroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
         *ctx.options, found = options
-        y, moments = kernels("group_norm_forward").forward(x, weight, bias, *ctx.options)
+        y, moments = kernels("channel_norm.group_forward").forward(x, weight, bias, *ctx.options)
         ctx.save_for_backward(x, weight, bias, moments)
         if found is not None:
             found.append(moments)
@@ -129,7 +129,7 @@ class _GroupNorm(torch.autograd.Function):
             dy, x = dy.contiguous(), x.contiguous()
         elif dy.stride() != x.stride() or x.stride(1) != 1:  # a hook that offloads x may hand it back contiguous
             dy, x = in_layout(dy, True), in_layout(x, True)
-        backward = kernels("group_norm_backward").backward
+        backward = kernels("channel_norm.group_backward").backward
         return *backward(dy, x, weight, bias, moments, *ctx.options, ctx.needs_input_grad), None
 
 

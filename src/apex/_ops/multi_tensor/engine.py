@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops import gate
 from apex._ops.multi_tensor import foreach, shards
 from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket, Layout, LayoutCache
 from apex._ops.multi_tensor.on_kernels import KernelRunner
 from apex._ops.multi_tensor.on_pytorch import TwinRunner
 from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar
-from apex._ops.multi_tensor.upload import upload
 from apex._ops.multi_tensor.workspace import Workspace
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime import gate
+from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.upload import upload
 
 LAYOUTS = LayoutCache()
 _PLAIN = {float, int, bool, type(None)}  # quicker to rule out than a tensor is to recognise

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.rule import Columns
-from apex._ops.torch_private import addresses_of
-from apex._signatures import metadata_guard
+from apex._runtime.signatures import metadata_guard
+from apex._runtime.torch_private import addresses_of
 
 _ACCEPTED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int16)
 

@@ -11,7 +11,7 @@ from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket
 from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar, Work
 from apex._ops.multi_tensor.workspace import Workspace, padded
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.torch_private import is_plain_eager
 
 # Elements per batch, which bounds the temporaries. A CPU's batch stays in its cache; a GPU's repays the launches.
 _CPU_BATCH, _GPU_BATCH = 2**18, 2**25

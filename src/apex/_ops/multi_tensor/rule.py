@@ -32,7 +32,7 @@ class Work(list[Any]):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An elementwise rule, as the name of its function in `_kernels.multi_tensor_rules` and as its PyTorch twin.
+    """An elementwise rule, as the name of its function in `_kernels.multi_tensor.rules` and as its PyTorch twin.
 
     `twin(work, *scalars, *per_tensor_vectors)` gets the lists in `reads`, dense, laid out alike and in float32 or
     float64. It may overwrite those in `writes` or `scratch`. It returns the new values of all lists, and a vector for

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._ops.multi_tensor.rule import Columns
-from apex._ops.multi_tensor.upload import upload
+from apex._runtime.upload import upload
 
 # For each process group over which tensors are split: its kind of device, and their positions in the lists.
 Splits = dict[Any, tuple[str, Sequence[int]]]

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import fresh
-from apex._ops.gate import kernels, use_kernel
 from apex._ops.rope.layouts import Layout
 from apex._ops.rope.twin import rope_torch
-from apex._ops.torch_private import is_batched
+from apex._runtime.autograd import fresh
+from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.torch_private import is_batched
 
 MOST_FEATURES = 8192  # a program holds whole heads
 
@@ -62,4 +62,6 @@ def _takes_kernel(x: Tensor, layout: Layout) -> bool:
 
 
 def _rope_kernel(x: Tensor, layout: Layout, adjoint: bool) -> Tensor:
-    return kernels("rope").rope(layout.kind, layout.transposed, layout.image_size, adjoint, x, *layout.tables)
+    return kernels("elementwise.rope").rope(
+        layout.kind, layout.transposed, layout.image_size, adjoint, x, *layout.tables
+    )

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.precision import autocast_off, compute_dtype
 from apex._ops.rope.layouts import Layout
+from apex._runtime.precision import autocast_off, compute_dtype
 
 
 def rope_torch(x: Tensor, layout: Layout, adjoint: bool) -> Tensor:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._ops.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, backend, use_kernel
-from apex._ops.precision import autocast_dtype
 from apex._ops.row_norm.route import Gradients, Route, is_small, route_for
 from apex._ops.row_norm.settings import Output, Settings, as_shape, settle
 from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_torch
-from apex._ops.torch_private import bare_apply, is_plain_eager
+from apex._runtime.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, backend, use_kernel
+from apex._runtime.precision import autocast_dtype
+from apex._runtime.torch_private import bare_apply, is_plain_eager
 
 _PLAIN = (*PLAIN_TYPES, type(None))
 

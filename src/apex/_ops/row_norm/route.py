@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from apex._ops.gate import kernels, use_kernel
 from apex._ops.row_norm.settings import Settings, settle
 from apex._ops.row_norm.twin import row_norm_forward_torch
-from apex._ops.torch_private import has_storage
-from apex._signatures import remembered
+from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import has_storage
 
 SMALL = 2**22  # elements
 
@@ -37,7 +37,7 @@ class Route(NamedTuple):
         if not self.on_kernel:
             return row_norm_forward_torch(x, weight, bias, self.settings)
         shape, eps, centred, one_plus, _, round_to, _, dtype = self.settings
-        return kernels("row_norm_forward").forward(x, weight, bias, shape, eps, centred, one_plus, round_to, dtype)
+        return kernels("row_norm.forward").forward(x, weight, bias, shape, eps, centred, one_plus, round_to, dtype)
 
     def backward(
         self, dy: Tensor, saved: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, parameters: bool
@@ -45,7 +45,7 @@ class Route(NamedTuple):
         """On the kernels."""
         shape, _, centred, one_plus, memory_efficient, round_to, dtype, _ = self.settings
         least_gain = self.settings.least_gain if memory_efficient else None
-        return kernels("row_norm_backward").backward(
+        return kernels("row_norm.backward").backward(
             dy, saved, weight, bias, mean, rstd, shape, least_gain, centred, one_plus, round_to, dtype, parameters
         )
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.precision import HALF_DTYPES, autocast_dtype
+from apex._runtime.precision import HALF_DTYPES, autocast_dtype
 
 # Whose dtype the output has. "half weight" is the input's, except that float32 input follows a 16-bit weight.
 Output = Literal["input", "weight", "half weight"]

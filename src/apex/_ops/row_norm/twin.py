@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.precision import autocast_off, compute_dtype
 from apex._ops.row_norm.settings import Settings
+from apex._runtime.precision import autocast_off, compute_dtype
 
 
 def row_norm_torch(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:

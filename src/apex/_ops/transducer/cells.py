@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.gate import PLAIN_TYPES
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.gate import PLAIN_TYPES
+from apex._runtime.torch_private import is_plain_eager
 
 
 class Lengths(NamedTuple):

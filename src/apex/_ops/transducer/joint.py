@@ -5,9 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import use_backward_kernel
-from apex._ops.gate import use_kernel
-from apex._ops.precision import compute_dtype
 from apex._ops.transducer.cells import (
     Lengths,
     can_read_values,
@@ -18,6 +15,9 @@ from apex._ops.transducer.cells import (
     pack,
     valid_cells,
 )
+from apex._runtime.autograd import use_backward_kernel
+from apex._runtime.gate import use_kernel
+from apex._runtime.precision import compute_dtype
 
 
 def transducer_joint(
@@ -76,7 +76,7 @@ class _Joint(torch.autograd.Function):
         relu: bool,
         gain: float | None,
     ) -> Tensor:
-        from apex._kernels.transducer_joint import forward
+        from apex._kernels.transducer.joint import forward
 
         h = f.new_empty(shape, dtype=torch.promote_types(f.dtype, g.dtype))
         forward(f.contiguous(), g.contiguous(), lengths, h, mask, relu, gain)
@@ -90,7 +90,7 @@ class _Joint(torch.autograd.Function):
         lengths = Lengths(*saved)
         (f_shape, f_dtype), (g_shape, g_dtype) = ctx.inputs
         if use_backward_kernel(dh):
-            from apex._kernels.transducer_joint import backward
+            from apex._kernels.transducer.joint import backward
 
             df, dg = dh.new_empty(f_shape, dtype=f_dtype), dh.new_empty(g_shape, dtype=g_dtype)
             backward(dh.contiguous(), lengths, df, dg, mask, ctx.gain)

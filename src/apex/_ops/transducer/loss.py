@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import gradients_through, use_backward_kernel
-from apex._ops.gate import PLAIN_TYPES, use_kernel
-from apex._ops.precision import compute_dtype
-from apex._ops.torch_private import is_exporting, is_plain_eager
 from apex._ops.transducer.cells import Lengths, can_read_values, check_integers, check_offsets, check_range
 from apex._ops.transducer.loss_twin import loss_backward_torch, loss_forward_torch
+from apex._runtime.autograd import gradients_through, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.precision import compute_dtype
+from apex._runtime.torch_private import is_exporting, is_plain_eager
 
 # The lattice kernel passes a diagonal through shared memory, so longer transcripts take the twin.
 MOST_STEPS = 8192
@@ -37,7 +37,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lengths = Lengths(f_len, y_len, ends)
     if x.numel() and labels.shape[0] > 0 and labels.shape[1] < MOST_STEPS and use_kernel(x, labels, *lengths):
-        from apex._kernels.transducer_loss import forward
+        from apex._kernels.transducer.loss import forward
 
         return forward(x.flatten(0, -2), labels, frames, blank, *lengths)
     return loss_forward_torch(x, labels, lengths, frames, blank)
@@ -57,7 +57,7 @@ def _backward(
 ) -> Tensor:
     lengths, planes = Lengths(f_len, y_len, ends), (lses, alphas, betas)
     if x.numel() and lses.numel() and use_backward_kernel(dlosses, x):
-        from apex._kernels.transducer_loss import backward
+        from apex._kernels.transducer.loss import backward
 
         return backward(dlosses, x, labels, blank, *lengths, *planes)
     return loss_backward_torch(dlosses, x, labels, lengths, planes, blank)

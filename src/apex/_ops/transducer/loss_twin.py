@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.precision import compute_dtype
 from apex._ops.transducer.cells import Cells, Lengths, find_cells, pack, valid_cells
+from apex._runtime.precision import compute_dtype
 
 # Stands for log 0 in the recursion, where -inf would make the derivatives NaN.
 IMPOSSIBLE = -1e30

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
-from apex._ops.precision import HALF_DTYPES
 from apex._ops.updates.moments import Moments, split_decay
+from apex._runtime.precision import HALF_DTYPES
 
 
 def lamb(

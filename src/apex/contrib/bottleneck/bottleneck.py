@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.collectives import rank_and_world
-from apex._ops.precision import autocast_off, compute_dtype
+from apex._distributed.collectives import rank_and_world
+from apex._runtime.precision import autocast_off, compute_dtype
 from apex.contrib.bottleneck.halo_exchangers import HaloExchangerAllGather, HaloPadder
 
 torch.fx.wrap("_check_channels")  # it cannot be traced symbolically

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._ops.collectives import rank_and_world
-from apex._ops.point_to_point import Transfer
+from apex._distributed.collectives import rank_and_world
+from apex._distributed.point_to_point import Transfer
 
 
 class HaloExchanger:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.operands import check_alike, check_device, check_floating, follow_autocast
-from apex._ops.precision import autocast_off
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.operands import check_alike, check_device, check_floating, follow_autocast
+from apex._runtime.precision import autocast_off
+from apex._runtime.torch_private import is_plain_eager
 
 __all__ = ["ConvBias", "ConvBiasMaskReLU", "ConvBiasReLU", "ConvFrozenScaleBiasReLU"]
 

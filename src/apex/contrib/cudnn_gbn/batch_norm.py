@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from apex._ops.collectives import rank_and_world
-from apex._ops.operands import follow_autocast
+from apex._distributed.collectives import rank_and_world
+from apex._runtime.operands import follow_autocast
 from apex.contrib._group_batch_norm import GroupBatchNorm
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from apex._ops import focal_loss as _op
-from apex._ops.autograd import GatedFunction
+from apex._runtime.autograd import GatedFunction
 
 
 def focal_loss(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from apex._ops.operands import check_device, check_floating
-from apex._ops.precision import HALF_DTYPES
-from apex._ops.torch_private import is_plain_eager
+from apex._runtime.operands import check_device, check_floating
+from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.torch_private import is_plain_eager
 
 
 def index_mul_2d(in1: Tensor, in2: Tensor, idx1: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex._ops.attention import attend, check_dropout, combine_masks
-from apex._ops.operands import check_alike, follow_autocast
+from apex._runtime.operands import check_alike, follow_autocast
 from apex.normalization.fused_layer_norm import FusedLayerNorm, fused_layer_norm_affine
 
 NORM_EPS = 1e-5

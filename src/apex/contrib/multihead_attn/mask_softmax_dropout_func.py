@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apex._ops.attention import check_dropout, check_padding_mask
-from apex._ops.operands import check_floating, follow_autocast
-from apex._ops.precision import autocast_off, compute_dtype
+from apex._runtime.operands import check_floating, follow_autocast
+from apex._runtime.precision import autocast_off, compute_dtype
 
 __all__ = ["fast_mask_softmax_dropout_func"]
 

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._buckets import FlatLayout, grouped
-from apex._ops import gate, scaling
-from apex._ops.collectives import require_process_group
+from apex._distributed.buckets import FlatLayout, grouped
+from apex._distributed.collectives import require_process_group
+from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
-from apex._ops.multi_tensor.upload import is_capturing
 from apex._ops.multi_tensor.workspace import ensure_room
 from apex._ops.updates.adam import adam
 from apex._ops.updates.moments import Moments
+from apex._runtime import gate
+from apex._runtime.upload import is_capturing
 from apex.contrib.optimizers._sharded import adam_checkpoint, gathering, on_first_use
 from apex.contrib.optimizers._sharded import bucket as buckets
 from apex.contrib.optimizers._sharded.adam_state import NAMES, AdamState, check_storage, checked_dtypes

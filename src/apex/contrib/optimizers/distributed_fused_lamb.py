@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._buckets import grouped
+from apex._distributed.buckets import grouped
+from apex._distributed.collectives import require_process_group
 from apex._mixed_precision import grad_scaler as edge
-from apex._ops import gate, scaling
+from apex._ops import scaling
 from apex._ops.clipping import clipped_factor
-from apex._ops.collectives import require_process_group
 from apex._ops.multi_tensor import Plan, Scalar, TensorLists
 from apex._ops.multi_tensor.workspace import ensure_room
-from apex._ops.torch_private import versions
 from apex._ops.updates.lamb import lamb
 from apex._ops.updates.moments import Moments
+from apex._runtime import gate
+from apex._runtime.torch_private import versions
 from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._ops.collectives import rank_and_world
+from apex._distributed.collectives import rank_and_world
 from apex.contrib.peer_memory._regions import DeviceRegion, HostRegion, Opener
 
 ALIGNMENT = 256

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apex._mixed_precision.checkpoints import without
 from apex._mixed_precision.wrapping import Method, split_closure, wrap_method
-from apex._ops import gate
+from apex._runtime import gate
 from apex.contrib.sparsity._optimizer_view import OptimizerView
 from apex.contrib.sparsity._selection import Pruned
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._flat import flat_views
+from apex._distributed.flat import flat_views
 from apex._mixed_precision.masters import Masters
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
 from apex.contrib.sparsity._sharded_state import whole_state

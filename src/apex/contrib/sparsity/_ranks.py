@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from apex._ops.collectives import has_process_group
+from apex._distributed.collectives import has_process_group
 
 
 class Ranks:

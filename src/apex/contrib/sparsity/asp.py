@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from apex._ops.module_internals import hide_from_ddp
+from apex._runtime.torch_private.modules import hide_from_ddp
 from apex.contrib.sparsity import _masking
 from apex.contrib.sparsity._masked_step import MaskedStep
 from apex.contrib.sparsity._optimizer_view import OptimizerView

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from apex._ops.module_internals import unwrapped
+from apex._runtime.torch_private.modules import unwrapped
 from apex.contrib.sparsity._optimizer_view import Holdings, OptimizerView
 from apex.contrib.sparsity._permuting import Search, find_orders, reorder, searches_for
 from apex.contrib.sparsity.permutation_search_kernels._strategies import Seed

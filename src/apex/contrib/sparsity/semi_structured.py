@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.precision import HALF_DTYPES, autocast_dtype, autocast_off
+from apex._runtime.precision import HALF_DTYPES, autocast_dtype, autocast_off
 
 
 class Conversion(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._ops.autograd import GatedFunction
 from apex._ops.cross_entropy import backward_from_context, cross_entropy, forward_into_context
+from apex._runtime.autograd import GatedFunction
 
 
 class SoftmaxCrossEntropyLoss(GatedFunction):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import Scalar, formats
 from apex._ops.multi_tensor.shards import offset_of_shard
-from apex._ops.multi_tensor.upload import is_capturing, upload
+from apex._runtime.upload import is_capturing, upload
 from apex.optimizers._batches import Batch
 from apex.optimizers._storage.formats import MomentFormat, WeightFormat, refuse_float16
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from apex._mixed_precision.checkpoints import MASTER
 from apex._mixed_precision.masters import widened
-from apex._ops.precision import HALF_DTYPES, compute_dtype
+from apex._runtime.precision import HALF_DTYPES, compute_dtype
 from apex.optimizers._batches import Rows
 from apex.optimizers._storage.formats import WeightFormat
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.precision import compute_dtype
+from apex._runtime.precision import compute_dtype
 from apex.optimizers._batches import Rows
 from apex.optimizers._storage.formats import MomentFormat, WeightFormat
 

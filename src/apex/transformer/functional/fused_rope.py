@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._ops.autograd import GatedFunction
 from apex._ops.rope import backward_from_context, forward_into_context, image, packed, rope, sequences
+from apex._runtime.autograd import GatedFunction
 
 
 def fused_apply_rotary_pos_emb(t: Tensor, freqs: Tensor, transpose_output_memory: bool = False) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.autograd import GatedFunction
-from apex._ops.operands import follow_autocast
 from apex._ops.scaled_softmax import Scale, backward_from_context, forward_into_context, future_mask, scaled_softmax
+from apex._runtime.autograd import GatedFunction
+from apex._runtime.operands import follow_autocast
 from apex.transformer.enums import AttnMaskType
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]

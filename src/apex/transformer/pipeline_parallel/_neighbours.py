@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.point_to_point import Transfer
+from apex._distributed.point_to_point import Transfer
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
 

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from apex._ops.collectives import rank_and_world
+from apex._distributed.collectives import rank_and_world
 from apex.transformer import parallel_state
 
 

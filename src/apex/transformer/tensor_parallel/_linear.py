@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.operands import check_alike, follow_autocast
-from apex._ops.precision import autocast_off
 from apex._ops.weight_gradient import accumulate_weight_gradient
+from apex._runtime.operands import check_alike, follow_autocast
+from apex._runtime.precision import autocast_off
 from apex.transformer import parallel_state
 from apex.transformer._collectives import Pending, gather_rows, sum_and_split_rows, sum_in_place
 from apex.transformer.tensor_parallel import mappings

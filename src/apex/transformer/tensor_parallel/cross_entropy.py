@@ -7,8 +7,8 @@ from torch import Tensor
 
 from apex._ops.cross_entropy import cross_entropy
 from apex._ops.cross_entropy_shard import shard_gradient, shard_statistics
-from apex._ops.operands import check_device, check_floating
-from apex._ops.precision import autocast_off
+from apex._runtime.operands import check_device, check_floating
+from apex._runtime.precision import autocast_off
 from apex.transformer import parallel_state
 from apex.transformer._collectives import gather_rows
 from apex.transformer.tensor_parallel.mappings import (

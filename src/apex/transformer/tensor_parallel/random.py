@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from apex._ops.gate import never_compiled
+from apex._runtime.gate import never_compiled
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
 

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from apex._buckets import EndOfBackward, Schedule, largest_on_any_rank, watch_gradient
-from apex._ops import gate, scaling
+from apex._distributed.buckets import EndOfBackward, Schedule, largest_on_any_rank, watch_gradient
+from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
-from apex._ops.torch_private import is_in_backward
+from apex._runtime import gate
+from apex._runtime.torch_private import is_in_backward
 from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
 from apex.optimizers._base import Params

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from apex._ops import gate, scaling
+from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists, formats
+from apex._runtime import gate
 from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 
 NAMES = ("param", "exp_avg", "exp_avg_sq")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from apex._buckets import FlatLayout
-from apex._ops.collectives import all_gather
+from apex._distributed.buckets import FlatLayout
+from apex._distributed.collectives import all_gather
 from apex.contrib.optimizers._sharded.grid import Grid
 
 Dtypes = tuple[torch.dtype, torch.dtype, torch.dtype]  # of the state, of gradients, and of new weights

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._distributed.collectives import all_gather
 from apex._ops import scaling
-from apex._ops.collectives import all_gather
 from apex.contrib.optimizers._sharded.bucket import StateBucket
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._distributed.collectives import reduce_scatter
 from apex._ops import scaling
-from apex._ops.collectives import reduce_scatter
-from apex._ops.torch_private import versions
+from apex._runtime.torch_private import versions
 from apex.contrib.optimizers._sharded.bucket import StateBucket
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from apex._ops import gate
-from apex._ops.torch_private import function_modes, is_in_backward, runs_outside_python, without_function_modes
+from apex._runtime import gate
+from apex._runtime.torch_private import function_modes, is_in_backward, runs_outside_python, without_function_modes
 from apex.contrib.optimizers._sharded.gathering import ParameterBucket
 
 _ATTRIBUTES = ("grad", "requires_grad", "shape", "dtype", "device", "is_cuda", "ndim")

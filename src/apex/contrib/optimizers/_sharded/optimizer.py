@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._buckets import partition
-from apex._buckets.broadcast import broadcast_parameters
+from apex._distributed.broadcast import broadcast_parameters
+from apex._distributed.buckets import partition
 from apex._mixed_precision.step import evaluated
-from apex._ops import gate
 from apex._ops.multi_tensor import Columns, TensorLists
+from apex._runtime import gate
 from apex.contrib.optimizers._sharded import on_first_use
 from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gathering import ParameterBucket

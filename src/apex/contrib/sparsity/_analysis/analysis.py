@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from apex._ops.gate import PLAIN_TYPES
+from apex._runtime.gate import PLAIN_TYPES
 from apex.contrib.sparsity._analysis.flows import Flow, Unprovable, axes_in, unknown
 from apex.contrib.sparsity._analysis.functions import FUNCTIONS, METHODS, Rule
 from apex.contrib.sparsity._analysis.ledger import Axis, Ledger, Run

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from apex._ops.module_internals import forward_hooks, forward_pre_hooks, runs_as
+from apex._runtime.torch_private.modules import forward_hooks, forward_pre_hooks, runs_as
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.sparsity._analysis import layer_rules as layers
 from apex.contrib.sparsity._analysis import shape_rules as shapes

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from apex._nested import map_nested
+from apex._runtime.nested import map_nested
 from apex.contrib.sparsity._analysis.modules import has_hooks, rule_for
 
 _MOST_CALLS = 64

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.point_to_point import Transfer
+from apex._distributed.point_to_point import Transfer
 from apex.transformer import parallel_state
 from apex.transformer._checks import share_of
 from apex.transformer.pipeline_parallel._neighbours import Shape, start_exchange

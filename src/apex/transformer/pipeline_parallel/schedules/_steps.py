@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES
 from apex.transformer import parallel_state
 from apex.transformer.pipeline_parallel.p2p_communication import FutureTensor
 from apex.transformer.pipeline_parallel.utils import unwrap_model

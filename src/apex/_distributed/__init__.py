@@ -1,0 +1,1 @@
+"""Collectives and flat buckets on `torch.distributed`."""

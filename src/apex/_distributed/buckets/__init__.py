@@ -1,0 +1,7 @@
+"""Flat buckets on `torch.distributed`: the engine of DistributedDataParallel and the sharded optimizers."""
+
+from apex._distributed.buckets.hooks import EndOfBackward, watch_gradient
+from apex._distributed.buckets.layout import FlatLayout, grouped, partition
+from apex._distributed.buckets.schedule import Schedule, largest_on_any_rank
+
+__all__ = ["EndOfBackward", "FlatLayout", "Schedule", "grouped", "largest_on_any_rank", "partition", "watch_gradient"]

@@ -1,0 +1,1 @@
+"""Batch, group and instance norm, from statistics of each channel."""

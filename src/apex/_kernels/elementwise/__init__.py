@@ -1,0 +1,1 @@
+"""Single passes over a tensor, which share no engine."""

@@ -1,0 +1,1 @@
+"""The softmaxes and cross entropy, from an online maximum and sum of each row."""

@@ -1,0 +1,53 @@
+"""What the autograd Functions around kernels have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._runtime.gate import use_kernel
+from apex._runtime.torch_private import is_batched
+
+
+def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
+    """Whether a backward takes its kernel. It cannot if it is itself differentiated, traced or batched."""
+    return not torch.is_grad_enabled() and use_kernel(grad, *saved) and not is_batched(grad)
+
+
+def gradients_through(
+    twin: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `twin(*inputs)`, themselves differentiable. An input that is None gets None."""
+
+    def of_tensors(*tensors: Tensor) -> Tensor:
+        given = iter(tensors)
+        return twin(*[None if tensor is None else next(given) for tensor in inputs])
+
+    found = iter(torch.func.vjp(of_tensors, *[tensor for tensor in inputs if tensor is not None])[1](grad))
+    return tuple(None if tensor is None else next(found) for tensor in inputs)
+
+
+def fresh(output: Tensor) -> Tensor:
+    """What a `forward` that torch.compile may trace must return.
+
+    PyTorch 2.11 gives a zero gradient to an output that is also an intermediate value, as after a cast to the same
+    dtype. The compiler removes the copy.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
+class GatedFunction(torch.autograd.Function):
+    """Base of the public Functions, whose `apply` goes through the gate like any other call of the operation.
+
+    So `apply` works under vmap and on DTensors, where a Function could not. `forward` and `backward` serve
+    torch.compile, which traces them instead of `apply`, and callers' subclasses that override either.
+    """
+
+    operation: Callable[..., Any]
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if "operation" in cls.__dict__:
+            return cls.operation(*args, **kwargs)
+        return super().apply(*args, **kwargs)
