@@ -53,12 +53,7 @@ bench-clients: $(STAMPS)/demo $(CLIENTS)/megatron.done $(CLIENTS)/transformers.d
 .venv/bin/python:
 	python3 -m venv .venv
 
-# PyTorch warns at import when NumPy is missing.
-$(STAMPS)/demo: pyproject.toml constraints.txt | $(VENV)
-	$(PYTHON) -m pip install $(PINS) -e . numpy
-	mkdir -p $(STAMPS) && touch $@
-
-$(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $(VENV)
+$(STAMPS)/demo $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $(VENV)
 	$(PYTHON) -m pip install $(PINS) -e ".[$(@F)]"
 	mkdir -p $(STAMPS) && touch $@
 

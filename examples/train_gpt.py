@@ -6,7 +6,6 @@ Under torchrun, the ranks share each batch.
 """
 
 import argparse
-import codecs
 import contextlib
 import io
 import math
@@ -35,6 +34,7 @@ from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
 
 MOST_BYTES = 2**31  # the text is held in memory
+ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # in order of preference
 CHECKPOINT_FORMAT = 1
 
 
@@ -94,21 +94,23 @@ def read_text(file: Path | None) -> bytes:
                 raise UserError(f"{file} is larger than the limit of 2 GiB.")
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}.") from None
-    for marks, encoding in (
-        ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ):
-        if data.startswith(marks):
-            data = data.decode(encoding, errors="replace").encode()
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        print(f"note: {file} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
-        data = data.decode("cp1252", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = decoded(data, file).encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data:
         raise UserError(f"{file} is empty.")
     return data
+
+
+def decoded(data: bytes, file: Path) -> str:
+    from charset_normalizer import from_bytes  # the built-in text does without it
+
+    # Left to judge which reading looks most like prose, it takes some valid UTF-8 for a code page.
+    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not readings:
+        raise UserError(f"{file} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
+    reading = min(readings, key=lambda found: ENCODINGS.index(found.encoding))
+    if reading.encoding == "cp1252":
+        print(f"note: {file} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
+    return str(reading)
 
 
 def split(data: bytes, context: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import ROOT
+from support import ROOT, run_python
 from support.optimizers import are_equal
 
 TEXT = "def naïve(x):\n    return x + 1\n" * 40
@@ -81,12 +81,37 @@ def test_text_reads_the_same_however_it_was_saved(example, data, tmp_path):
     assert example.read_text(tmp_path / "text") == TEXT.encode()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "brown +÷ a×nd b÷rown b½rown in fox\n" * 20,
+        '<meta charset="windows-1252">\ncafé\n',
+        "A ação não é fácil, você vê as lições do coração.\n" * 20,
+        "plain\n" * 5000 + "£5\n",
+    ],
+    ids=["symbols", "names an encoding", "portuguese", "one late symbol"],
+)
+def test_what_the_text_says_does_not_change_how_it_is_read(example, text, encoding, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert example.read_text(tmp_path / "text") == text.encode()
+    assert ("read as Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+def test_the_built_in_text_does_without_charset_normalizer():
+    program = "import sys; sys.modules['charset_normalizer'] = None; import train_gpt; assert train_gpt.read_text(None)"
+    done = run_python("-c", program, cwd=ROOT / "examples")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
         (None, ["--data", "file"], "cannot read file: No such file"),
         (None, ["--data", "."], "cannot read .: Is a directory"),
         (b"", ["--data", "file"], "file is empty"),
+        (codecs.BOM_UTF8, ["--data", "file"], "file is empty"),
+        ("吾輩は猫である。".encode("shift_jis"), ["--data", "file"], "file is not text in UTF-8"),
         (b"short", ["--data", "file"], "too short: it has 5 bytes"),
         (b"junk", ["--resume", "file"], "not a checkpoint"),
         (None, ["--resume"], "cannot read gpt.pt"),
