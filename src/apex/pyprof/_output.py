@@ -33,16 +33,22 @@ def written_whole(target: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def print_lines(lines: Iterable[str]) -> None:
+@contextlib.contextmanager
+def standard_output() -> Iterator[IO[str]]:
     """Ends the program quietly if the reader has gone, as `head` does."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.stdout.writelines(f"{line}\n" for line in lines)
+        yield sys.stdout
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
         sys.exit(0)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    with standard_output() as stream:
+        stream.writelines(f"{line}\n" for line in lines)
 
 
 def note(message: str) -> None:

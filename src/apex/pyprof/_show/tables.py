@@ -1,9 +1,10 @@
 """The layouts of a table. Whatever a name holds, it stays one field of plain text."""
 
+import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 _LEAST_SHARED_WIDTH = 4
 _NUMBER = re.compile(r"-?\d[\d.]*(e[+-]\d+)?%?|-")
@@ -38,14 +39,14 @@ def spaced(table: Table) -> Iterator[str]:
     return (" ".join(map(_word, line)) for line in table.lines())
 
 
-def as_csv(table: Table) -> Iterator[str]:
-    return (",".join(map(_cell, line)) for line in table.lines())
+def write_csv(table: Table, stream: IO[str]) -> None:
+    csv.writer(stream, quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(map(_cell, line) for line in table.lines())
 
 
 def _cell(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, even in quotes, unless an apostrophe comes first."""
     guard = "'" if _FORMULA_START.match(text) and not _NUMBER.fullmatch(text) else ""
-    return '"' + guard + printable(text, " ").replace('"', '""') + '"'
+    return guard + printable(text, " ")
 
 
 def aligned(table: Table) -> list[str]:

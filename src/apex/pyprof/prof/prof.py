@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from apex.pyprof._command import rows_or_exit
-from apex.pyprof._output import check_writable, note, print_lines, written_whole
+from apex.pyprof._output import check_writable, note, print_lines, standard_output, written_whole
 from apex.pyprof._rows import CPU, Row
 from apex.pyprof._show import tables
 from apex.pyprof._show.advice import advice_lines
@@ -80,17 +80,24 @@ def _run(options: argparse.Namespace) -> None:
         note(f"wrote {options.html}.")
     if columns:
         table = kernel_table(rows, roofline, columns, is_narrow=options.width is not None)
-        style = tables.as_csv if options.csv else tables.spaced
-        print_lines(style(table) if options.width is None else tables.fitted(table, options.width))
+        if options.csv:
+            _print_csv(table)
+        else:
+            print_lines(tables.spaced(table) if options.width is None else tables.fitted(table, options.width))
     if options.summary:
         table = summary_table(rows, roofline, options.summary)
         if options.csv:
-            print_lines(tables.as_csv(table))
+            _print_csv(table)
         else:
             lines = tables.aligned(table) if options.width is None else tables.fitted(table, options.width)
             print_lines([*lines, "", *overview(rows)])
     if options.advise:
         print_lines([""] * bool(columns or options.summary) + advice_lines(rows, roofline))
+
+
+def _print_csv(table: tables.Table) -> None:
+    with standard_output() as stream:
+        tables.write_csv(table, stream)
 
 
 def _check_report(path: str, source: str | None) -> Path:
