@@ -14,7 +14,8 @@ def test_the_wheel_is_pure_python_and_works_outside_the_checkout(tmp_path):
         archive.extractall(tmp_path / "site")
         metadata = archive.read("apex-1.0.dist-info/METADATA").decode().splitlines()
     assert [line for line in metadata if line.startswith("Requires-Dist") and "extra" not in line] == [
-        "Requires-Dist: torch>=2.8.0a0"
+        "Requires-Dist: torch>=2.8.0a0",
+        "Requires-Dist: tqdm>=4.60",
     ]
     shims = {folder.name for folder in (ROOT / "shims").iterdir()}
     assert {entry.name for entry in (tmp_path / "site").iterdir()} == {"apex", "apex-1.0.dist-info", *shims}

@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -99,6 +100,17 @@ def test_only_a_long_search_shows_progress(monkeypatch, capsys):
         monkeypatch.setattr(_progress, "_PATIENCE", patience)
         search(torch.randn(4, 16), {"escape_attempts": 1}, verbosity)
         assert ("100%" in capsys.readouterr().err) == is_shown
+
+
+def test_progress_names_the_part_and_stops_where_the_work_failed(monkeypatch, capsys):
+    monkeypatch.setattr(_progress, "_PATIENCE", 0)
+    monkeypatch.setattr(_progress, "_PAUSE", 0)
+    with pytest.raises(KeyError), _progress.Progress(True) as progress:
+        progress.begin_part(0.5, 0.2, "layer.weight")
+        progress(0.5)
+        assert progress.monitor is None
+        raise KeyError
+    assert re.search(r" 60% \d+ s layer.weight *\n$", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

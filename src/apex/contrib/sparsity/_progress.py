@@ -1,42 +1,35 @@
-"""A progress line on stderr, which appears only once the work has turned out to be long."""
+"""A progress bar on stderr, which appears only once the work has turned out to be long."""
 
-import sys
-import time
 from collections.abc import Callable
+
+from tqdm import tqdm
 
 Report = Callable[[float], None]  # takes the fraction of a search that is done
 
-_PATIENCE = 3.0  # seconds
-_PAUSE_ON_TERMINAL, _PAUSE_IN_LOG = 0.2, 15.0
+_PATIENCE, _PAUSE = 3.0, 1.0  # seconds
+_LAYOUT = "[ASP] permutation search [{bar:20}] {percentage:3.0f}% {elapsed_s:.0f} s {desc}"
 
 
-class Progress:
+class Progress(tqdm):
     """A context manager. The work comes in parts, and each part reports the fraction of itself that is done."""
 
+    monitor_interval = 0  # or tqdm would leave a thread running in the caller's process
+
     def __init__(self, is_enabled: bool) -> None:
-        self._is_enabled, self._is_shown = is_enabled, False
-        self._began = time.monotonic()
-        self._due = self._began + _PATIENCE
-        self._done, self._share, self._label = 0.0, 1.0, ""
+        super().__init__(
+            total=100, disable=not is_enabled, delay=_PATIENCE, mininterval=_PAUSE, miniters=0, bar_format=_LAYOUT
+        )
+        self._done, self._share = 0.0, 1.0
 
     def begin_part(self, done: float, share: float, label: str) -> None:
-        self._done, self._share, self._label = done, share, label
+        self._done, self._share = done, share
+        self.set_description_str(label, refresh=False)
 
     def __call__(self, fraction: float) -> None:
-        if self._is_enabled and time.monotonic() >= self._due:
-            self._show(self._done + self._share * fraction, self._label)
-
-    def __enter__(self) -> "Progress":
-        return self
+        self.update(round(100 * (self._done + self._share * fraction)) - self.n)
 
     def __exit__(self, error: object, *details: object) -> None:
-        if self._is_shown and error is None:
-            self._show(1.0, "")
-        if self._is_shown and sys.stderr.isatty():
-            print(file=sys.stderr)
-
-    def _show(self, done: float, label: str) -> None:
-        now, is_terminal = time.monotonic(), sys.stderr.isatty()
-        line = f"[ASP] permutation search [{'#' * int(20 * done):.<20}] {done:4.0%} {now - self._began:.0f} s {label}"
-        print(f"\r{line}\x1b[K" if is_terminal else line, end="" if is_terminal else "\n", file=sys.stderr, flush=True)
-        self._is_shown, self._due = True, now + (_PAUSE_ON_TERMINAL if is_terminal else _PAUSE_IN_LOG)
+        if error is None:
+            self.begin_part(0.0, 1.0, "")
+            self(1.0)
+        self.close()
