@@ -18,6 +18,8 @@ from support import assert_close
 NORMS = {
     "layer": lambda: FusedLayerNorm(8),
     "bare": lambda: FusedLayerNorm(8, elementwise_affine=False),
+    "no bias": lambda: FusedLayerNorm(8, bias=False),
+    "default eps of torch": lambda: FusedRMSNorm(8, eps=None),
     "rms": lambda: FusedRMSNorm(8, memory_efficient=True),
     "mixed": lambda: MixedFusedLayerNorm(8, sequence_parallel_enabled=True),
     "fast": lambda: FastLayerNorm(8, use_1p=True),

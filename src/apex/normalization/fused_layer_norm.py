@@ -62,20 +62,21 @@ class _RowNormModule(nn.Module):
     def __init__(
         self,
         normalized_shape: Shape,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        memory_efficient: bool = False,
-        *,
-        use_1p: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        eps: float | None,
+        elementwise_affine: bool,
+        memory_efficient: bool,
+        use_1p: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        **is_learnt: bool,
     ) -> None:
         super().__init__()
         self.normalized_shape = torch.Size(as_shape(normalized_shape))
         self.eps, self.elementwise_affine = eps, elementwise_affine
         self.memory_efficient, self.use_1p = memory_efficient, use_1p
-        for name in ("weight", "bias") if self._centred else ("weight",):
-            values = torch.empty(self.normalized_shape, device=device, dtype=dtype) if elementwise_affine else None
+        for name in is_learnt:
+            exists = elementwise_affine and is_learnt[name]
+            values = torch.empty(self.normalized_shape, device=device, dtype=dtype) if exists else None
             self.register_parameter(name, None if values is None else nn.Parameter(values))
         self.reset_parameters()
 
@@ -88,6 +89,8 @@ class _RowNormModule(nn.Module):
 
     def extra_repr(self) -> str:
         text = f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+        if self._centred and self.elementwise_affine and self.bias is None:
+            text += ", bias=False"
         return f"{text}, use_1p=True" if self.use_1p else text
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -103,11 +106,28 @@ class FusedLayerNorm(_RowNormModule):
     """y = (x − mean) / sqrt(variance + eps) · weight + bias, over the trailing dimensions `normalized_shape`.
 
     The output has the input's dtype, or autocast's. With `memory_efficient`, backward keeps the output and not the
-    input. With `use_1p`, the weight starts at 0 and the gain is 1 + weight. (Ba et al., 2016, arXiv:1607.06450.)
+    input. With `use_1p`, the weight starts at 0 and the gain is 1 + weight. With `bias=False`, there is no bias.
+    (Ba et al., 2016, arXiv:1607.06450.)
     """
 
     _centred = True
     _output: Output = "input"
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        memory_efficient: bool = False,
+        *,
+        bias: bool = True,
+        use_1p: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, memory_efficient, use_1p, device, dtype, weight=True, bias=bias
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if self.elementwise_affine:
@@ -119,11 +139,27 @@ class FusedRMSNorm(_RowNormModule):
     """y = x / sqrt(mean(x²) + eps) · weight, with the options of `FusedLayerNorm` and no bias.
 
     Outside autocast, float32 input with a 16-bit weight gives the weight's dtype, as T5's own layer does.
+    `eps=None` is the machine epsilon of float32, or of float64 for float64 input, as in `torch.nn.RMSNorm`.
     (Zhang and Sennrich, 2019, arXiv:1910.07467.)
     """
 
     _centred = False
     _output: Output = "half weight"
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float | None = 1e-5,
+        elementwise_affine: bool = True,
+        memory_efficient: bool = False,
+        *,
+        use_1p: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, memory_efficient, use_1p, device, dtype, weight=True
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if self.elementwise_affine:
@@ -147,8 +183,16 @@ class MixedFusedLayerNorm(FusedLayerNorm):
 
     _output: Output = "weight"
 
-    def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any):
-        super().__init__(normalized_shape, eps, True, memory_efficient, **_mixed_options(kwargs))
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        *,
+        memory_efficient: bool = False,
+        bias: bool = True,
+        **kwargs: Any,
+    ):
+        super().__init__(normalized_shape, eps, True, memory_efficient, bias=bias, **_mixed_options(kwargs))
 
 
 class MixedFusedRMSNorm(FusedRMSNorm):
@@ -156,5 +200,7 @@ class MixedFusedRMSNorm(FusedRMSNorm):
 
     _output: Output = "weight"
 
-    def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any):
+    def __init__(
+        self, normalized_shape: Shape, eps: float | None = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
+    ):
         super().__init__(normalized_shape, eps, True, memory_efficient, **_mixed_options(kwargs))

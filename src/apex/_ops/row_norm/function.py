@@ -25,7 +25,7 @@ def row_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     shape: int | Sequence[int],
-    eps: float,
+    eps: float | None,
     centred: bool,
     output: Output = "input",
     memory_efficient: bool = False,
@@ -49,11 +49,12 @@ def row_norm(
         and type(shape) is torch.Size
         and not (memory_efficient or one_plus or torch.is_autocast_enabled("cuda") or backend() == "triton")
     ):
-        if centred:
+        if not centred:
+            return torch.rms_norm(x.contiguous(), shape, weight, eps)
+        if eps is not None:
             return torch.layer_norm(x, shape, weight, bias, eps)
-        return torch.rms_norm(x.contiguous(), shape, weight, eps)
     shape = shape if type(shape) is torch.Size else as_shape(shape)
-    options = (shape, float(eps), centred, output, memory_efficient, one_plus, autocast)
+    options = (shape, None if eps is None else float(eps), centred, output, memory_efficient, one_plus, autocast)
     route = route_for(x, weight, bias, options, autocast_dtype(x), backend())
     if torch.is_grad_enabled():
         if memory_efficient and size:

@@ -10,13 +10,17 @@ def row_norm_scriptable(
     weight: Tensor | None,
     bias: Tensor | None,
     shape: list[int],
-    eps: float,
+    eps: float | None,
     centred: bool,
     one_plus: bool,
     output: str,
 ) -> Tensor:
     dtype = x.dtype
     work = torch.float64 if dtype == torch.float64 else torch.float32
+    if eps is None:
+        if centred:
+            raise TypeError("eps is None, which only an RMS norm takes. Give a layer norm a number, such as 1e-5.")
+        eps = 2.0**-52 if work == torch.float64 else 2.0**-23  # TorchScript has no finfo
     if weight is not None:
         is_half = weight.dtype == torch.float16 or weight.dtype == torch.bfloat16
         if output == "weight" or (output == "half weight" and dtype == torch.float32 and is_half):

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._runtime.precision import HALF_DTYPES, autocast_dtype
+from apex._runtime.precision import HALF_DTYPES, autocast_dtype, compute_dtype
 
 # Whose dtype the output has. "half weight" is the input's, except that float32 input follows a 16-bit weight.
 Output = Literal["input", "weight", "half weight"]
@@ -34,7 +34,7 @@ def settle(
     weight: Tensor | None,
     bias: Tensor | None,
     normalized_shape: int | Sequence[int],
-    eps: float,
+    eps: float | None,
     centred: bool,
     output: Output = "input",
     memory_efficient: bool = False,
@@ -46,6 +46,10 @@ def settle(
         _check_shapes(x, weight, bias, shape)
     if not x.is_floating_point():
         raise RuntimeError(f"input has dtype {x.dtype}, but a norm needs floating-point input.")
+    if eps is None:
+        if centred:
+            raise TypeError("eps is None, which only an RMS norm takes. Give a layer norm a number, such as 1e-5.")
+        eps = torch.finfo(compute_dtype(x)).eps  # as in torch.nn.RMSNorm
     dtype = x.dtype
     if weight is not None and output == "weight":
         dtype = weight.dtype
