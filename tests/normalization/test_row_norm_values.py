@@ -223,20 +223,23 @@ def test_output_dtype(kind, input, weight, output, device):
 
 
 @both_norms
-def test_autocast_rounds_every_argument_first(kind, device):
-    norm, x = make(kind, 48, device), torch.randn(9, 48, device=device, requires_grad=True)
+@pytest.mark.parametrize("memory_efficient", [False, True])
+@pytest.mark.parametrize("scale", [1.0, 1e5])  # the second is beyond float16
+def test_autocast_rounds_the_output_only(kind, scale, memory_efficient, device):
+    norm = make(kind, 48, device, memory_efficient=memory_efficient)
+    x = (scale * torch.randn(9, 48, device=device)).requires_grad_()
     with torch.autocast(device.type, torch.float16):
         y = norm(x)
         assert torch.is_autocast_enabled(device.type)
-    rounded = [t.detach().half().double().requires_grad_() for t in (x, *norm.parameters())]
-    want, grad = formula(*rounded, centred=kind is FusedLayerNorm), torch.randn_like(y)
+    exact = [t.detach().double().requires_grad_() for t in (x, *norm.parameters())]
+    want, grad = formula(*exact, centred=kind is FusedLayerNorm), torch.randn_like(y)
     assert y.dtype == torch.float16
     assert_close(y, want)
     for got, wanted in zip(
-        torch.autograd.grad(y, [x, *norm.parameters()], grad), torch.autograd.grad(want, rounded, grad.double())
+        torch.autograd.grad(y, [x, *norm.parameters()], grad), torch.autograd.grad(want, exact, grad.double())
     ):
         assert got.dtype == torch.float32
-        assert_close(got, wanted, dtype=torch.float16)
+        assert_close(got, wanted, dtype=torch.float16 if memory_efficient else None)
 
 
 @pytest.mark.parametrize("kind", [FusedLayerNorm, MixedFusedRMSNorm, FastLayerNorm])

@@ -1,4 +1,4 @@
-"""The norms as plain functions. Under autocast they cast their arguments to its dtype, and so return that dtype."""
+"""The norms as plain functions. Under autocast they return its dtype."""
 
 from torch import Tensor
 

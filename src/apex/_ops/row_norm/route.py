@@ -36,17 +36,17 @@ class Route(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
         if not self.on_kernel:
             return row_norm_forward_torch(x, weight, bias, self.settings)
-        shape, eps, centred, one_plus, _, round_to, _, dtype = self.settings
-        return kernels("row_norm.forward").forward(x, weight, bias, shape, eps, centred, one_plus, round_to, dtype)
+        shape, eps, centred, one_plus, _, _, dtype = self.settings
+        return kernels("row_norm_forward").forward(x, weight, bias, shape, eps, centred, one_plus, None, dtype)
 
     def backward(
         self, dy: Tensor, saved: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, parameters: bool
     ) -> Gradients:
         """On the kernels."""
-        shape, _, centred, one_plus, memory_efficient, round_to, dtype, _ = self.settings
+        shape, _, centred, one_plus, memory_efficient, dtype, _ = self.settings
         least_gain = self.settings.least_gain if memory_efficient else None
-        return kernels("row_norm.backward").backward(
-            dy, saved, weight, bias, mean, rstd, shape, least_gain, centred, one_plus, round_to, dtype, parameters
+        return kernels("row_norm_backward").backward(
+            dy, saved, weight, bias, mean, rstd, shape, least_gain, centred, one_plus, None, dtype, parameters
         )
 
 

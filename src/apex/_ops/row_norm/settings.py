@@ -19,7 +19,6 @@ class Settings(NamedTuple):
     centred: bool  # layer norm; otherwise RMS norm
     one_plus: bool  # the gain is 1 + weight
     memory_efficient: bool  # backward starts from the output
-    round_to: torch.dtype | None  # what autocast makes of every argument that is not float64
     input_dtype: torch.dtype
     output_dtype: torch.dtype
 
@@ -53,12 +52,13 @@ def settle(
     dtype = x.dtype
     if weight is not None and output == "weight":
         dtype = weight.dtype
-    round_to = autocast_dtype(x) if autocast else None
-    if round_to is not None:
-        dtype = dtype if dtype == torch.float64 else round_to
+    # Autocast casts the output only: a float32 residual stream can exceed float16's range.
+    cast_to = autocast_dtype(x) if autocast else None
+    if cast_to is not None:
+        dtype = dtype if dtype == torch.float64 else cast_to
     elif weight is not None and output == "half weight" and dtype == torch.float32 and weight.dtype in HALF_DTYPES:
         dtype = weight.dtype
-    return Settings(shape, float(eps), centred, bool(one_plus), bool(memory_efficient), round_to, x.dtype, dtype)
+    return Settings(shape, float(eps), centred, bool(one_plus), bool(memory_efficient), x.dtype, dtype)
 
 
 def as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:

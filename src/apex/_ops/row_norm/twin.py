@@ -82,10 +82,6 @@ def _operands(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, native: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """x, the gain and the bias in one dtype. With `native`, 16-bit ones stay so where PyTorch's operator is exact."""
-    if settings.round_to is not None:
-        x = _cast(x, settings.round_to)
-        weight = None if weight is None else _cast(weight, settings.round_to)
-        bias = None if bias is None else _cast(bias, settings.round_to)
     dtype = x.dtype
     alike = (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
     # On the CPU, layer_norm sums the gradients of 16-bit parameters in 16 bits.
@@ -96,7 +92,3 @@ def _operands(
     if weight is not None:
         weight = weight.to(dtype) + 1 if settings.one_plus else weight.to(dtype)
     return x.to(dtype), weight, None if bias is None else bias.to(dtype)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype in (dtype, torch.float64) else tensor.to(dtype)
