@@ -117,7 +117,7 @@ def test_a_warm_cache_does_not_hide_what_the_next_kernel_would_lack(cached_probe
         monkeypatch.setitem(sys.modules, "triton", None)
         monkeypatch.delitem(sys.modules, "apex._kernels.launch.probe")
     if arguments == ["no Python.h"]:
-        monkeypatch.setattr("sysconfig.get_paths", lambda *args: {"include": "/nowhere"})
+        monkeypatch.setattr("sysconfig.get_paths", lambda *args, **kwargs: {"include": "/nowhere"})
     with pytest.warns(RuntimeWarning, match=fix) as caught:
         assert [gate.kernels_run_on(torch.device("cuda", index)) for index in (0, 0, 1)] == [False] * 3
     assert len(caught) == 1

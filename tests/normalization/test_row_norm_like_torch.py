@@ -8,7 +8,7 @@ from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
 from apex.transformer import layers
 from support import FLOATS, assert_close
 
-LAYER_NORMS = [FusedLayerNorm, MixedFusedLayerNorm, layers.FusedLayerNorm, layers.MixedFusedLayerNorm]
+LAYER_NORMS = [FusedLayerNorm, layers.FusedLayerNorm]
 RMS_NORMS = [FusedRMSNorm, MixedFusedRMSNorm]
 
 
@@ -78,3 +78,7 @@ def test_what_torch_refuses_is_refused(device):
         FusedLayerNorm(8, eps=None, device=device)(torch.randn(2, 8, device=device))
     with pytest.raises(TypeError, match="bias"):
         FusedRMSNorm(8, bias=True)
+
+
+def test_a_mixed_norm_keeps_the_bias_that_its_checkpoints_have():
+    assert list(MixedFusedLayerNorm(4, bias=False).state_dict()) == ["weight", "bias"]

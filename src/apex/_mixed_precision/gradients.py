@@ -12,7 +12,8 @@ from apex._distributed.flat import flat_views
 from apex._ops import scaling
 from apex._ops.multi_tensor import Plan, Scalar, TensorLists
 from apex._runtime.precision import HALF_DTYPES
-from apex._runtime.torch_private import empty_like_each, version_of
+from apex._runtime.torch_private import version_of
+from apex._runtime.torch_private.shortcuts import empty_like_each
 
 _TRAITS = operator.attrgetter("layout", "requires_grad", "dtype")
 

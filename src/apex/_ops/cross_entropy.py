@@ -12,7 +12,7 @@ from torch import Tensor
 from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
 from apex._runtime.gate import PLAIN_TYPES, use_kernel
 from apex._runtime.precision import compute_dtype
-from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private import is_plain_eager, materialised
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
@@ -116,7 +116,7 @@ def _backward_torch(
     dx.exp_().add_(labels[:, None] == torch.arange(classes, device=labels.device), alpha=smoothing - 1.0)
     if smoothing:
         dx -= smoothing / classes
-    dx = dx * dlosses[:, None]
+    dx = dx * materialised(dlosses)[:, None]
     if padding is not None:
         dx.masked_fill_(~_counted(logits, labels, padding)[:, None], 0.0)
     return dx.to(logits.dtype).contiguous()

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from apex._runtime.gate import use_kernel
-from apex._runtime.torch_private import is_batched
 
 
 def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
     """Whether a backward takes its kernel. It cannot if it is itself differentiated, traced or batched."""
-    return not torch.is_grad_enabled() and use_kernel(grad, *saved) and not is_batched(grad)
+    return not torch.is_grad_enabled() and use_kernel(grad, *saved)
 
 
 def gradients_through(

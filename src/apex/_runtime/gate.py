@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from apex._runtime.signatures import PLAIN_TYPES as PLAIN_TYPES
-from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private import holds_its_values, is_plain_eager
+from apex._runtime.torch_private.shortcuts import variable_test
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# `os.environ` answers for a missing name by catching an exception, which takes as long as the rest of the gate.
-_raw_environment, _BACKEND_KEY = vars(os.environ)["_data"], os.environ.encodekey("APEX_BACKEND")
+_is_backend_set = variable_test("APEX_BACKEND")
 
 _working: set[torch.device] = set()  # the GPUs that have passed the probe
 _unwarned = threading.Lock()  # taken for good by the thread that warns
@@ -42,7 +42,7 @@ def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bo
             type(tensor) not in PLAIN_TYPES
             or tensor.dtype is torch.float64
             or tensor.device != device
-            or tensor.is_nested
+            or not holds_its_values(tensor)
         ):
             return False
     return (device in _working and forced != "torch") or kernels_run_on(device)
@@ -107,7 +107,7 @@ def never_compiled(function: Function) -> Function:
 
 def backend() -> str:
     """APEX_BACKEND: "torch", "triton", or "" for the automatic choice."""
-    if _BACKEND_KEY not in _raw_environment:
+    if not _is_backend_set():
         return ""
     value = os.environ.get("APEX_BACKEND", "")
     if value not in ("", "torch", "triton"):

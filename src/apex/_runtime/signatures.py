@@ -10,9 +10,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
+
+from apex._runtime.torch_private.shortcuts import metadata_guard
 
 PLAIN_TYPES = (Tensor, Parameter)
 MOST_SIGNATURES = 512  # for each function
@@ -22,15 +23,6 @@ Result = TypeVar("Result")
 _Picker = Callable[[Sequence[Any]], Any]
 
 memories: list["remembered[Any]"] = []
-
-
-def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test, in C++, that other tensors have the type, device, dtype, shape and strides of these. Keeps none alive.
-
-    It also fails for a tensor that is given twice, and where autocast or a dispatch mode has been switched since.
-    """
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class remembered(Generic[Result]):

@@ -183,16 +183,8 @@ class MixedFusedLayerNorm(FusedLayerNorm):
 
     _output: Output = "weight"
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        memory_efficient: bool = False,
-        bias: bool = True,
-        **kwargs: Any,
-    ):
-        super().__init__(normalized_shape, eps, True, memory_efficient, bias=bias, **_mixed_options(kwargs))
+    def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any):
+        super().__init__(normalized_shape, eps, True, memory_efficient, **_mixed_options(kwargs))
 
 
 class MixedFusedRMSNorm(FusedRMSNorm):

@@ -11,14 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from apex._kernels.launch import entries
 from apex._kernels.launch.dependent import early_launch
 from apex._kernels.launch.ranges import describe_constants, launch_range, profiler
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
-
-
-# The releases whose `CompiledKernel.run` we call ourselves. Others go through its wrapper, for 5 microseconds more.
-_RUNS_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 class _Recording(threading.local):
@@ -92,30 +89,20 @@ class Bound:
 class Compiled:
     """One compiled form of a kernel, on one GPU. It takes addresses in the place of tensors."""
 
+    entry_of = staticmethod(entries.public)  # until the probe has found a quicker one that works
+
     def __init__(self, kernel: Any, index: int, constants: list[Any]) -> None:
         self.kernel, self._index, self._constants = kernel, index, constants
         self._stream_of = triton.runtime.driver.active.get_current_stream
         self._has_rivals = torch.cuda.device_count() > 1
-        if _RUNS_DIRECTLY:
-            self._run, self._setup = _entry_of(kernel)
+        self._run, self._setup = self.entry_of(kernel)
 
     def __call__(self, grid: tuple[int, ...], values: Sequence[Any]) -> None:
         if self._has_rivals and torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 self(grid, values)
-        elif _RUNS_DIRECTLY:
-            self._run(*grid, self._stream_of(self._index), *self._setup, *values, *self._constants)
         else:
-            self.kernel[grid](*values, *self._constants, stream=self._stream_of(self._index))
-
-
-def _entry_of(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
-    """What launches `kernel`, and its arguments between the stream and the kernel's own."""
-    run, hooks = kernel.run, (kernel.packed_metadata, None, None, None)
-    # Triton 3.6 has a C function for each kernel, inside a wrapper that only adds scratch memory.
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        return run.launch, (kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *hooks)
-    return run, (kernel.function, *hooks)
+            self._run(*grid, self._stream_of(self._index), *self._setup, *values, *self._constants)
 
 
 def _specialise(arguments: Sequence[Any], key: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from apex._kernels.launch.launcher import Bound, recording
 from apex._kernels.launch.ranges import profiler
 from apex._runtime.signatures import remembered
+from apex._runtime.torch_private.shortcuts import appending_empty
 
 Step = Callable[[list[Any]], None]  # takes the table of tensors: the arguments, then each result in turn
 
@@ -89,7 +90,7 @@ class _Recorder(TorchFunctionMode):
         made = result if type(result) is tuple else (result,)
         if made and isinstance(made[0], Tensor) and not self._is_launching:
             step = _operator_step(func, *self._split(args), kwargs or {}, made is result)
-            self.steps.append(_allocation_step(result, step) if func in _ALLOCATORS and result.is_cuda else step)
+            self.steps.append(appending_empty(result) if func in _ALLOCATORS else step)
             self.table += made
         return result
 
@@ -128,14 +129,6 @@ def _operator_step(func: Any, template: list[Any], links: list[tuple[int, int]],
         slot, rest = links[0][1], template[1:]
         return lambda table: store(table, call(table[slot], *rest))
     return lambda table: store(table, call(*_filled(template, links, table)))
-
-
-def _allocation_step(like: Tensor, otherwise: Step) -> Step:
-    """Inductor's allocator takes a third of the time of an operator, but knows only the current device."""
-    guards: Any = torch._C._dynamo.guards
-    allocate = functools.partial(guards._empty_strided_cuda, tuple(like.shape), like.stride(), like.dtype)
-    index, current_device = like.get_device(), torch._C._cuda_getDevice
-    return lambda table: table.append(allocate()) if current_device() == index else otherwise(table)
 
 
 def _uncompiled_step(launch: Any, template: list[Any], links: list[tuple[int, int]]) -> Step:

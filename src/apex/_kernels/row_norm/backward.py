@@ -12,7 +12,7 @@ import triton.language as tl
 
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import DTYPES, Launcher, cdiv, multiprocessors, shared_memory
+from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, shared_memory
 from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.plan import (
     HOLD_UP_TO,
@@ -28,8 +28,8 @@ from apex._kernels.row_norm.tiles import (
     cut,
     edges,
     interior_start,
+    load_float,
     load_gain,
-    load_rounded,
     measure_row,
     piece,
     row_sum,
@@ -59,22 +59,20 @@ def _source(
 
 
 @triton.jit
-def _load_terms(
-    source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor, ROUND: tl.constexpr
-) -> tl.tuple:
+def _load_terms(source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor) -> tl.tuple:
     """dy and x̂, zero where masked. x̂ comes from the saved input or, given `least_gain`, from the saved output."""
     dy, saved, present, mean, rstd = source[:5]
     mask = present & part[2]
-    values = load_rounded(saved + part[0], mask, ROUND)
+    values = load_float(saved + part[0], mask)
     if least_gain is None:
         values = (values - mean) * rstd
     else:
         if len(source) > 5:
-            values -= load_rounded(source[5] + part[1], part[2], ROUND)
+            values -= load_float(source[5] + part[1], part[2])
         values *= 1.0 / tl.where(gain < 0, tl.minimum(gain, -least_gain), tl.maximum(gain, least_gain))
         bound = 2 * tl.sqrt(width * 1.0)  # |x̂| <= sqrt(width): beyond it is only y's rounding over a tiny gain
         values = tl.where(values > bound, bound, tl.where(values < -bound, -bound, values))
-    return load_rounded(dy + part[0], mask, None), tl.where(mask, values, 0.0)
+    return load_float(dy + part[0], mask), tl.where(mask, values, 0.0)
 
 
 @Launcher
@@ -89,7 +87,6 @@ def _row_norm_sums(
     sums: tl.tensor,
     width: tl.tensor,
     least_gain: tl.tensor,
-    ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
@@ -106,13 +103,13 @@ def _row_norm_sums(
     totals = tl.zeros((BLOCK,), tl.float32)
     for i in range((length - 1) // BLOCK + 1):
         part = piece(first + i * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
-        gain = load_gain(weight, part, ROUND, ONE_PLUS)
-        grad, normalised = _load_terms(source, part, gain, width, least_gain, ROUND)
+        gain = load_gain(weight, part, ONE_PLUS)
+        grad, normalised = _load_terms(source, part, gain, width, least_gain)
         products += grad * gain * normalised
         totals += grad * gain
     ends = edges(tl.arange(0, 16), width, head, interior, tl.program_id(1) == 0 if PERIOD > 1 else False)
-    end_gain = load_gain(weight, ends, ROUND, ONE_PLUS)
-    end_grad, end_normalised = _load_terms(source, ends, end_gain, width, least_gain, ROUND)
+    end_gain = load_gain(weight, ends, ONE_PLUS)
+    end_grad, end_normalised = _load_terms(source, ends, end_gain, width, least_gain)
     sums += 2 * (row * tl.num_programs(1) + tl.program_id(1))
     tl.store(sums, tl.sum(products) + tl.sum(end_grad * end_gain * end_normalised))
     tl.store(sums + 1, tl.sum(totals) + tl.sum(end_grad * end_gain))
@@ -148,7 +145,6 @@ def _row_norm_backward(
     least_gain: tl.tensor,
     CENTRED: tl.constexpr,
     BIAS_SHARE: tl.constexpr,
-    ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
@@ -169,7 +165,7 @@ def _row_norm_backward(
     gains: tl.tuple = ()
     dweight: tl.tuple = ()
     for i in tl.static_range(len(parts)):
-        gains += (load_gain(weight, parts[i], ROUND, ONE_PLUS),)
+        gains += (load_gain(weight, parts[i], ONE_PLUS),)
         dweight += (tl.zeros((ROWS, parts[i][0].shape[1]), tl.float32),)
     dbias = dweight
 
@@ -183,8 +179,8 @@ def _row_norm_backward(
         new_dweight: tl.tuple = ()
         new_dbias: tl.tuple = ()
         for i in tl.static_range(len(parts)):
-            gain = gains[i] if HOLD_GAIN else load_gain(weight, parts[i], ROUND, ONE_PLUS)
-            grad, values = _load_terms(source, parts[i], gain, width, least_gain, ROUND)
+            gain = gains[i] if HOLD_GAIN else load_gain(weight, parts[i], ONE_PLUS)
+            grad, values = _load_terms(source, parts[i], gain, width, least_gain)
             g += (grad * gain,)
             normalised += (values,)
             products += (g[i] * values,)
@@ -223,7 +219,6 @@ def backward(
     least_gain: float | None,
     centred: bool,
     one_plus: bool,
-    round_to: torch.dtype | None,
     dtype: torch.dtype,
     parameters: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
@@ -244,7 +239,7 @@ def backward(
     shares = torch.empty((planes, programs, width), dtype=torch.float32, device=device) if planes else None
 
     inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
-    constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
+    constants = {"ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
     sums, stretches = None, 1
     if bands > 1:
         stretches = count_stretches(rows, width, device)

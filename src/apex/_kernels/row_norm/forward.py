@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import DTYPES, Launcher, cdiv
+from apex._kernels.launch.launcher import Launcher, cdiv
 from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.plan import MOST_STRETCHES, STRETCH, alignment, count_stretches, forward_tiling
 from apex._kernels.row_norm.tiles import (
@@ -15,11 +15,10 @@ from apex._kernels.row_norm.tiles import (
     cut,
     edges,
     interior_start,
+    load_float,
     load_gain,
-    load_rounded,
     measure_row,
     piece,
-    rounded,
     row_sum,
     rows_of,
     shifted,
@@ -33,12 +32,11 @@ def _affine(
     weight: tl.tensor,
     bias: tl.tensor,
     part: tl.tuple,
-    ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
 ) -> tl.tensor:
-    result = normalised * load_gain(weight, part, ROUND, ONE_PLUS)
+    result = normalised * load_gain(weight, part, ONE_PLUS)
     if bias is not None:
-        result += load_rounded(bias + part[1], part[2], ROUND)
+        result += load_float(bias + part[1], part[2])
     return result
 
 
@@ -54,7 +52,6 @@ def _row_norm_forward(
     rows: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
-    ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
@@ -69,11 +66,11 @@ def _row_norm_forward(
     row = rows_of(tl.program_id(0), ROWS, PERIOD)
     present, start = row < rows, interior_start(row, width, head, ALIGN)
     # Measuring from one of a row's elements keeps every digit when the mean dwarfs the spread.
-    origin = 0.0 if means is None else load_rounded(x + start, present, ROUND)
+    origin = 0.0 if means is None else load_float(x + start, present)
     values: tl.tuple = ()
     for i in tl.static_range(len(parts)):
         mask = present & parts[i][2]
-        values += (tl.where(mask, load_rounded(x + start + parts[i][0], mask, ROUND) - origin, 0.0),)
+        values += (tl.where(mask, load_float(x + start + parts[i][0], mask) - origin, 0.0),)
     mean = 0.0
     if means is not None:
         mean = row_sum(values, PIECES) / width
@@ -85,7 +82,7 @@ def _row_norm_forward(
     rstd = tl.rsqrt(row_sum(squares, PIECES) / width + eps)
     tl.store(rstds + row, rstd, present)
     for i in tl.static_range(len(parts)):
-        result = _affine((values[i] - mean) * rstd, weight, bias, parts[i], ROUND, ONE_PLUS)
+        result = _affine((values[i] - mean) * rstd, weight, bias, parts[i], ONE_PLUS)
         tl.store(y + start + parts[i][0], result, present & parts[i][2])
 
 
@@ -97,7 +94,6 @@ def _moments(
     at_ends: tl.tensor,
     has_end: tl.tensor,
     CENTRED: tl.constexpr,
-    ROUND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """The count, mean and sum of squared deviations of `length` elements and the edges, measured from `origin`."""
@@ -106,7 +102,7 @@ def _moments(
     squares = tl.zeros((BLOCK,), tl.float32)
     for i in range(blocks):
         mask = i * BLOCK + lanes < length
-        values = load_rounded(x + i * BLOCK + lanes, mask, ROUND) - origin
+        values = load_float(x + i * BLOCK + lanes, mask) - origin
         if CENTRED:  # Welford's update, lane by lane
             step = tl.where(mask, values - lane_means, 0.0)
             lane_means += step * (1.0 / (i + 1))
@@ -144,7 +140,6 @@ def _row_norm_forward_wide(
     partials: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
-    ROUND: tl.constexpr,
     ONE_PLUS: tl.constexpr,
     ALIGN: tl.constexpr,
     PERIOD: tl.constexpr,
@@ -161,13 +156,13 @@ def _row_norm_forward_wide(
     is_first, start = tl.program_id(1) == 0, interior_start(row, width, head, ALIGN)
     await_previous(EARLY)
     x += start
-    origin = 0.0 if means is None else load_rounded(x, True, ROUND)
+    origin = 0.0 if means is None else load_float(x, True)
     ends = edges(tl.arange(0, 16), width, head, interior, is_first if PERIOD > 1 else False)
-    at_ends = tl.where(ends[2], load_rounded(x + ends[0], ends[2], ROUND) - origin, 0.0)
+    at_ends = tl.where(ends[2], load_float(x + ends[0], ends[2]) - origin, 0.0)
     if partials is not None:
         partials += 3 * row * tl.num_programs(1)
     if partials is None or y is None:
-        count, mean, squares = _moments(x + first, origin, length, at_ends, ends[2], means is not None, ROUND, BLOCK)
+        count, mean, squares = _moments(x + first, origin, length, at_ends, ends[2], means is not None, BLOCK)
     else:
         mean, squares = _merged(partials, width)
     if y is None:
@@ -181,12 +176,12 @@ def _row_norm_forward_wide(
         tl.store(rstds + row, rstd, is_first)
         if means is not None:
             tl.store(means + row, origin + mean, is_first)
-        tl.store(y + ends[0], _affine((at_ends - mean) * rstd, weight, bias, ends, ROUND, ONE_PLUS), ends[2])
+        tl.store(y + ends[0], _affine((at_ends - mean) * rstd, weight, bias, ends, ONE_PLUS), ends[2])
         blocks = (length - 1) // BLOCK + 1
         for i in range(blocks):  # backwards: the end was read last
             part = piece(first + (blocks - 1 - i) * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
-            values = rounded(tl.load(x + part[0], part[2], eviction_policy="evict_first"), ROUND) - origin
-            result = _affine((values - mean) * rstd, weight, bias, part, ROUND, ONE_PLUS)
+            values = tl.load(x + part[0], part[2], eviction_policy="evict_first").to(tl.float32) - origin
+            result = _affine((values - mean) * rstd, weight, bias, part, ONE_PLUS)
             tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
 
 
@@ -199,7 +194,6 @@ def forward(
     eps: float,
     centred: bool,
     one_plus: bool,
-    round_to: torch.dtype | None,
     dtype: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """Returns y in `dtype`, and each row's mean (if `centred`) and reciprocal standard deviation."""
@@ -211,7 +205,7 @@ def forward(
     means = torch.empty_like(rstds) if centred else None
     tensors = (x, *shifted(weight, bias, width, period), y, means, rstds)
     tiling = forward_tiling(width // align * align, align, period)
-    constants = {"ROUND": round_to and DTYPES[round_to], "ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
+    constants = {"ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
     block, warps = tiling.block, tiling.warps
     if tiling.pieces:
         constants |= {"ROWS": tiling.rows, "BLOCK": block, "PIECES": tiling.pieces, "num_warps": warps}

@@ -96,24 +96,16 @@ def row_sum(values: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rounded(values: tl.tensor, ROUND: tl.constexpr) -> tl.tensor:
-    """As float32, by way of the dtype that autocast would have cast to."""
-    if ROUND is not None:
-        values = values.to(tl.float32).to(ROUND)
-    return values.to(tl.float32)
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def load_rounded(pointers: tl.tensor, mask: tl.tensor, ROUND: tl.constexpr) -> tl.tensor:
-    return rounded(tl.load(pointers, mask, other=0.0), ROUND)
-
-
-@triton.jit
-def load_gain(weight: tl.tensor, part: tl.tuple, ROUND: tl.constexpr, ONE_PLUS: tl.constexpr) -> tl.tensor:
+def load_gain(weight: tl.tensor, part: tl.tuple, ONE_PLUS: tl.constexpr) -> tl.tensor:
     if weight is None:
         gain = tl.full(part[0].shape, 1.0, tl.float32)
     else:
-        gain = load_rounded(weight + part[1], part[2], ROUND)
+        gain = load_float(weight + part[1], part[2])
         if ONE_PLUS:
             gain += 1.0
     return gain

@@ -12,7 +12,7 @@ from apex._ops.attention.packed_twin import Engine, attend_by_lengths, attend_by
 from apex._runtime.gate import PLAIN_TYPES, use_kernel
 from apex._runtime.operands import check_floating
 from apex._runtime.precision import autocast_off
-from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private import is_plain_eager, materialised
 from apex._runtime.torch_private import operators as private_operators
 
 
@@ -31,7 +31,7 @@ def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int)
         longest = max(lengths, default=0)
     if not qkv.numel() or offsets.shape[0] == 1 or dropout == 1:
         return qkv[:, 2].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)
-    scale = head_dim**-0.5
+    qkv, scale = materialised(qkv), head_dim**-0.5
     with autocast_off(qkv):
         if lengths is not None and not qkv.is_cuda:
             return attend_by_lengths(qkv, lengths, dropout, scale)

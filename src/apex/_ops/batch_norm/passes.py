@@ -12,7 +12,7 @@ from torch import Tensor
 
 from apex._ops.batch_norm.ranks import summed
 from apex._runtime.precision import compute_dtype
-from apex._runtime.torch_private import is_batched, is_plain_eager
+from apex._runtime.torch_private import holds_its_values, is_plain_eager
 
 
 def measure(x: Tensor, axis: int, *running: Any) -> Tensor:
@@ -174,7 +174,7 @@ def _has_fused_operators(x: Tensor, g: Tensor | None = None) -> bool:
     """Those of `torch.nn.SyncBatchNorm`, which exist only on a GPU and have no derivatives."""
     if not (x.is_cuda and is_plain_eager() and x.numel() > 0) or torch.is_grad_enabled():
         return False
-    return g is None or (g.dtype is x.dtype and not is_batched(g))
+    return g is None or (g.dtype is x.dtype and holds_its_values(g))
 
 
 def _channels_second(x: Tensor, axis: int) -> Tensor:

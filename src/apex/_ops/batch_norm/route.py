@@ -10,7 +10,6 @@ from apex._ops.batch_norm.checks import check_input, check_per_channel, one_valu
 from apex._ops.batch_norm.twin import needs_no_cast
 from apex._runtime.gate import kernels, use_kernel
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import has_storage
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours.
 SMALL = 2**22
@@ -77,7 +76,6 @@ def route_for(options: tuple[Any, ...], _backend: str, *tensors: Any) -> Route:
     on_kernel = (
         x.shape[settings.axis] > 0
         and all(vector.is_contiguous() for vector in vectors)
-        and has_storage(*tensors)
         and use_kernel(*tensors, small=is_just_pytorchs and x.numel() < SMALL)
     )
     return Route(settings, layout_of(x, settings.axis), on_kernel, is_eager=True)

@@ -9,7 +9,7 @@ from apex._ops.group_norm.twin import group_norm_torch, in_layout, instance_norm
 from apex._runtime.autograd import gradients_through, use_backward_kernel
 from apex._runtime.gate import backend, kernels, use_kernel
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import bare_apply, is_plain_eager
+from apex._runtime.torch_private import bare_apply, is_plain_eager, materialised
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours, unless the twin
 # has to add casts or layout copies to it.
@@ -24,7 +24,7 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
     elif not torch.jit.is_tracing():  # sizes are tensors there, and the operator checks them anyway
         _check(x, groups, weight, bias)
     in_order = is_eager and x.is_cpu and type(x) is Tensor and x.dim() in (4, 5) and is_channels_last(x)
-    return group_norm_torch(x, groups, weight, bias, eps, silu, in_order)
+    return group_norm_torch(materialised(x) if is_eager else x, groups, weight, bias, eps, silu, in_order)
 
 
 def instance_norm(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.rule import Columns
-from apex._runtime.signatures import metadata_guard
-from apex._runtime.torch_private import addresses_of
+from apex._runtime.torch_private import holds_its_values, is_lazy_zero
+from apex._runtime.torch_private.shortcuts import addresses_of, metadata_guard
 
 _ACCEPTED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int16)
 
@@ -23,6 +23,7 @@ class _Entry(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     has_storage: bool
+    is_lazy: bool  # a negation or zeros, which foreach operators cannot take, so that it needs a copy
 
 
 @dataclass
@@ -86,8 +87,9 @@ def _describe(tensor: Any, column: int, position: int) -> _Entry:
             f"entry {position} of tensor list {column} is sparse, but fused operations need dense tensors. "
             "For sparse gradients, use torch.optim.SparseAdam or torch.optim.SGD."
         )
-    has_storage = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return _Entry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, has_storage)
+    has_storage = holds_its_values(tensor)
+    is_lazy = not has_storage and (tensor.is_neg() or is_lazy_zero(tensor))
+    return _Entry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, has_storage, is_lazy)
 
 
 def _check_row(row: tuple[_Entry, ...], present: list[int], position: int) -> None:
@@ -115,6 +117,8 @@ def _misfits(row: tuple[_Entry, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 def _dense_strides(entry: _Entry) -> tuple[int, ...] | None:
     """The strides, with the meaningless ones set to 1; None if there are gaps or overlaps."""
+    if entry.is_lazy:
+        return None
     if 0 in entry.shape:
         return (1,) * len(entry.shape)
     expected = 1

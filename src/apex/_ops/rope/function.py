@@ -9,7 +9,6 @@ from apex._ops.rope.layouts import Layout
 from apex._ops.rope.twin import rope_torch
 from apex._runtime.autograd import fresh
 from apex._runtime.gate import kernels, use_kernel
-from apex._runtime.torch_private import is_batched
 
 MOST_FEATURES = 8192  # a program holds whole heads
 
@@ -57,7 +56,6 @@ def _takes_kernel(x: Tensor, layout: Layout) -> bool:
         and x.numel() > 0
         and layout.tables[0].numel() > 0
         and x.shape[-1] <= MOST_FEATURES
-        and not is_batched(x)
     )
 
 

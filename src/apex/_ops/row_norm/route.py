@@ -9,7 +9,6 @@ from apex._ops.row_norm.settings import Settings, settle
 from apex._ops.row_norm.twin import row_norm_forward_torch
 from apex._runtime.gate import kernels, use_kernel
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import has_storage
 
 SMALL = 2**22  # elements
 
@@ -37,7 +36,7 @@ class Route(NamedTuple):
         if not self.on_kernel:
             return row_norm_forward_torch(x, weight, bias, self.settings)
         shape, eps, centred, one_plus, _, _, dtype = self.settings
-        return kernels("row_norm_forward").forward(x, weight, bias, shape, eps, centred, one_plus, None, dtype)
+        return kernels("row_norm.forward").forward(x, weight, bias, shape, eps, centred, one_plus, dtype)
 
     def backward(
         self, dy: Tensor, saved: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, parameters: bool
@@ -45,8 +44,8 @@ class Route(NamedTuple):
         """On the kernels."""
         shape, _, centred, one_plus, memory_efficient, dtype, _ = self.settings
         least_gain = self.settings.least_gain if memory_efficient else None
-        return kernels("row_norm_backward").backward(
-            dy, saved, weight, bias, mean, rstd, shape, least_gain, centred, one_plus, None, dtype, parameters
+        return kernels("row_norm.backward").backward(
+            dy, saved, weight, bias, mean, rstd, shape, least_gain, centred, one_plus, dtype, parameters
         )
 
 
@@ -55,4 +54,4 @@ def route_for(x: Tensor, weight: Tensor | None, bias: Tensor | None, options: tu
     """For plain tensors in eager code. The `options` are those of `settle`. The rest only joins the signature."""
     settings, size = settle(x, weight, bias, *options), x.numel()
     small = is_small(size, math.prod(settings.shape)) and not settings.memory_efficient
-    return Route(settings, size > 0 and has_storage(x, weight, bias) and use_kernel(x, weight, bias, small=small))
+    return Route(settings, size > 0 and use_kernel(x, weight, bias, small=small))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apex._ops.row_norm.settings import Settings
 from apex._runtime.precision import autocast_off, compute_dtype
+from apex._runtime.torch_private import is_exporting
 
 
 def row_norm_torch(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings) -> Tensor:
@@ -16,7 +17,7 @@ def row_norm_torch(x: Tensor, weight: Tensor | None, bias: Tensor | None, settin
     with autocast_off(x):
         if settings.centred:
             y = F.layer_norm(x, settings.shape, weight, bias, settings.eps)
-        elif torch.jit.is_tracing():  # the TorchScript ONNX exporter has no rms_norm
+        elif _is_spelled_out():
             y = _forward(x, weight, None, settings)[0]
         else:
             y = F.rms_norm(x.contiguous(), settings.shape, weight, settings.eps)
@@ -68,6 +69,11 @@ def row_norm_backward_torch(
     )
 
 
+def _is_spelled_out() -> bool:
+    """The ONNX exporters lack RMS norm's operator, or the fused one that it becomes on a GPU."""
+    return torch.jit.is_tracing() or is_exporting()
+
+
 def _forward(
     x: Tensor, gain: Tensor | None, bias: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -86,7 +92,7 @@ def _operands(
     alike = (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
     # On the CPU, layer_norm sums the gradients of 16-bit parameters in 16 bits.
     is_exact = alike and not settings.one_plus and (dtype == torch.float32 or not x.is_cpu)
-    if native and is_exact and not torch.jit.is_tracing():
+    if native and is_exact and not (torch.jit.is_tracing() if settings.centred else _is_spelled_out()):
         return x, weight, bias
     dtype = compute_dtype(x, weight, bias)
     if weight is not None:

@@ -1,6 +1,8 @@
 """The private PyTorch names that operations rely on. (Those of amp's O1 are in `apex.amp._autograd_casts`.)"""
 
+import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,47 +34,40 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether `tensor` is one of the storageless gradients that `autograd.grad(is_grads_batched=True)` passes."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+_keys_of = torch._C._dispatch_keys
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(key).raw_repr()
+        for name, key in torch._C.DispatchKey.__members__.items()
+        if re.fullmatch(r"ADInplaceOrView|Autocast\w+|(Autograd)?(CPU|CUDA|HIP|MPS|XPU|Meta|PrivateUse1)", name)
+    ),
+)
 
 
-def has_storage(*tensors: Tensor | None) -> bool:
-    """False for a tensor that has escaped from a transform, among others."""
-    return all(tensor is None or torch._C._has_storage(tensor) for tensor in tensors)
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether a tensor is just its strided memory. What PyTorch might add later is taken not to be.
+
+    Not so: sparse and nested ones, lazy negations and zeros, and the wrappers of transforms and of subclasses.
+    """
+    return _keys_of(tensor).raw_repr() | _PLAIN_KEYS == _PLAIN_KEYS
 
 
-_compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)  # only in builds for GPUs
+def is_lazy_zero(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
 
 
-def addresses_of(tensors: Sequence[Tensor], known: list[int], positions: list[int]) -> list[int]:
-    """Each tensor's address: `known` itself, if that is quicker to confirm. `positions` count from 0."""
-    if _compare_addresses and type(tensors) is list and _compare_addresses(tensors, known, positions):
-        return known
-    return list(map(Tensor.data_ptr, tensors))
+def materialised(tensor: Tensor) -> Tensor:
+    """Lazy zeros, which some derivatives give, cannot be written, and some of PyTorch's operators misread them."""
+    return tensor.clone() if not torch.compiler.is_compiling() and is_lazy_zero(tensor) else tensor
 
 
-version_of = operator.attrgetter(
-    "_version"
-)  # a counter that rises when a tensor is written, other than through `.data`
+# A counter that rises when a tensor is written, other than through `.data`.
+version_of = operator.attrgetter("_version")
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(version_of, tensors))
-
-
-_allocate_on_gpu = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
-
-
-def empty_like_each(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """For dense tensors. Inductor's allocator takes half the time of the operator, but knows only the current GPU."""
-    if (
-        _allocate_on_gpu
-        and tensors[0].is_cuda
-        and set(map(Tensor.get_device, tensors)) == {torch.cuda.current_device()}
-    ):
-        return [_allocate_on_gpu(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in tensors]
-    return list(map(torch.empty_like, tensors))
 
 
 def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:

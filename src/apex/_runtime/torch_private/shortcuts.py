@@ -1,0 +1,87 @@
+"""Private names that only save time. Where one has gone, public ones do its work, after one warning."""
+
+import functools
+import operator
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._runtime.torch_private import holds_its_values
+
+
+def _find(path: str, root: Any = torch, is_expected: bool = True) -> Any:
+    try:
+        return operator.attrgetter(path)(root)
+    except AttributeError:
+        if is_expected:
+            warnings.warn(
+                f"{root.__name__}.{path} has gone, so apex takes longer on the host. Its results are the same.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return None
+
+
+_HAS_GPUS = torch.backends.cuda.is_built()
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+_empty_on_gpu = _find("_C._dynamo.guards._empty_strided_cuda")
+_current_gpu = _find("_C._cuda_getDevice", is_expected=_HAS_GPUS) or torch.cuda.current_device
+_compare_addresses = _find("_C._tensors_data_ptrs_at_indices_equal", is_expected=False)  # not in every release
+_environment = _find("environ._data", os)
+
+
+def variable_test(name: str) -> Callable[[], bool]:
+    """Whether `name` is set. `os.environ` answers by catching an exception, which takes as long as the whole gate."""
+    if _environment is None:
+        return functools.partial(os.environ.__contains__, name)
+    return functools.partial(_environment.__contains__, os.environ.encodekey(name))
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that other tensors have the type, device, dtype, shape and strides of these. It keeps none alive.
+
+    It also fails where autocast has been switched since, and may for a tensor that is given twice.
+    """
+    if _TensorGuards is not None:
+        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    wanted = _metadata(tensors)
+    return lambda *others: _metadata(others) == wanted
+
+
+def _metadata(tensors: Sequence[Any]) -> list[Any]:
+    each = [
+        isinstance(t, Tensor)
+        and holds_its_values(t)
+        and (type(t), t.device, t.dtype, t.shape, t.stride(), t.requires_grad)
+        for t in tensors
+    ]
+    # NaN equals nothing, so what cannot be described is never recognised.
+    return [*(found or float("nan") for found in each), *map(torch.is_autocast_enabled, ("cpu", "cuda"))]
+
+
+def addresses_of(tensors: Sequence[Tensor], known: list[int], positions: list[int]) -> list[int]:
+    """Each tensor's address: `known` itself, if that is quicker to confirm. `positions` count from 0."""
+    if _compare_addresses and type(tensors) is list and _compare_addresses(tensors, known, positions):
+        return known
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def empty_like_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For dense tensors. Inductor's allocator takes half the time of the operator, but knows only the current GPU."""
+    if _empty_on_gpu and tensors[0].is_cuda and set(map(Tensor.get_device, tensors)) == {_current_gpu()}:
+        return [_empty_on_gpu(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in tensors]
+    return list(map(torch.empty_like, tensors))
+
+
+def appending_empty(like: Tensor) -> Callable[[list[Any]], None]:
+    """A function that appends a new tensor, laid out as `like` is, to a list."""
+    layout, index = (tuple(like.shape), like.stride()), like.get_device()
+    public = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+    if not (_empty_on_gpu and like.is_cuda):
+        return lambda table: table.append(public())
+    quick = functools.partial(_empty_on_gpu, *layout, like.dtype)
+    return lambda table: table.append(quick() if _current_gpu() == index else public())
