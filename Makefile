@@ -15,7 +15,7 @@ CLIENT_STAMPS := $(patsubst tests/clients/requirements/%.txt,$(CLIENTS)/%.done,$
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
 RESULTS := benchmarks/results
-MORE_BENCHMARKS := batch_norm_shapes optimizer_lists norm_compiled layers bfloat16_steps rnn first_step step_overhead
+MORE_BENCHMARKS := batch_norm_shapes optimizer_lists compiled layers bfloat16_steps rnn first_step step_overhead
 
 .PHONY: demo test test-clients lint bench bench-clients
 

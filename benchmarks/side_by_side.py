@@ -17,7 +17,7 @@ logging.disable(logging.WARNING)  # Liger lists every backend that it lacks
 
 
 def device_times(cases, impls):
-    """{(case, implementation): (microseconds, the least bytes)}. A case is a builder's name and its arguments."""
+    """{(case, implementation): (microseconds, the least bytes)}. A case is a builder, or its name, and arguments."""
     count = min(len(cases), os.cpu_count(), 14)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already fill the processors
     context = multiprocessing.get_context("spawn")
@@ -34,7 +34,7 @@ def device_times(cases, impls):
 def _prepare(impl, builder, *arguments):
     try:
         with mock.patch.object(torch._dynamo, "reset"):  # which would discard the earlier cases
-            made = getattr(speed, builder)(impl, *arguments)
+            made = (builder if callable(builder) else getattr(speed, builder))(impl, *arguments)
         if made:
             made[0]()
     except Exception as error:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex._ops.row_norm import route
+from apex._ops.row_norm import operation
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.openfold_triton import LayerNormSmallShapeOptImpl
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
@@ -351,7 +351,7 @@ def test_over_two_billion_elements(width, gpu):
     ],
 )
 def test_small_means_quick_in_pytorch_and_not_only_few_elements(rows, width, is_small):
-    assert route.is_small(rows * width, width) == is_small
+    assert operation.is_small(rows * width, width) == is_small
 
 
 @both_norms

@@ -1,4 +1,4 @@
-"""Cross entropy with label smoothing: checks, the PyTorch twin, the choice of path and autograd.
+"""Cross entropy with label smoothing.
 
 A row counts if its label is a class other than `padding`. Any other row has loss 0 and, under autograd, gradient 0.
 """
@@ -9,17 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
-from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.autograd import gradients_through
+from apex._runtime.gate import use_kernel
+from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import compute_dtype
-from apex._runtime.torch_private import is_plain_eager, materialised
+from apex._runtime.torch_private import materialised
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
-    """The differentiable loss of each row."""
-    if is_plain_eager() and type(logits) in PLAIN_TYPES:
-        return _CrossEntropy.apply(logits, labels, smoothing, padding)
-    return cross_entropy_torch(logits, labels, _check(logits, labels, smoothing), padding)
+class CrossEntropy(Operation):
+    """The loss of each row. Backward gets lse as two terms, whose sum would lose digits to large logits."""
+
+    name, tensors = "cross_entropy", 2
+
+    def is_lean(self, *arguments: Any) -> bool:
+        return True
+
+    def check(self, logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> tuple[float, int]:
+        return _check(logits, labels, smoothing), operator.index(padding)
+
+    def twin(self, logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
+        counted = _counted(logits, labels, padding)
+        logits = torch.where(counted[:, None], logits, 0.0)  # so that NaN in a row that does not count stays there
+        return _losses(logits.log_softmax(1, dtype=compute_dtype(logits)), labels, counted, smoothing)
+
+    def forward(self, logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Results:
+        from apex._kernels.row_softmax.cross_entropy import forward
+
+        return [*forward(logits, labels.contiguous(), smoothing, padding, False)]
+
+    def forward_shapes(self, logits: Tensor, *_: Any) -> Results:
+        return [logits.new_empty(logits.shape[0], dtype=torch.float32) for _ in range(3)]
+
+    def forward_twin(self, *arguments: Any) -> Results:
+        return _forward_torch(*arguments)
+
+    def backward(
+        self, grad: Tensor, logits: Tensor, labels: Tensor, tops: Tensor, logs: Tensor, smoothing: float, padding: int
+    ) -> Results:
+        from apex._kernels.row_softmax.cross_entropy import backward
+
+        return [backward(grad, logits, labels.contiguous(), tops, logs, smoothing, padding)]
+
+    def backward_shapes(self, grad: Tensor, logits: Tensor, *_: Any) -> Results:
+        return [logits.new_empty(logits.shape)]
+
+    def backward_twin(
+        self, grad: Tensor, logits: Tensor, labels: Tensor, tops: Tensor, logs: Tensor, smoothing: float, padding: int
+    ) -> Results:
+        if torch.is_grad_enabled():
+            return gradients_through(lambda x: self.twin(x, labels, smoothing, padding), (logits,), grad)
+        return [_backward_torch(grad, logits, labels, tops, logs, smoothing, padding)]
+
+
+cross_entropy = CrossEntropy()
 
 
 def cross_entropy_forward(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -47,49 +89,6 @@ def cross_entropy_backward(dlosses: Tensor, logits: Tensor, lse: Tensor, labels:
         return backward(dlosses, logits, labels.contiguous(), lse.contiguous(), None, smoothing, None)
     with torch.no_grad():
         return _backward_torch(dlosses, logits, labels, lse, None, smoothing, None)
-
-
-def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
-    """The body of a Function's `forward`. It keeps lse as two terms, whose sum would lose digits to large logits."""
-    ctx.smoothing = smoothing = _check(logits, labels, smoothing)
-    ctx.padding = padding = operator.index(padding)
-    labels = labels.contiguous()
-    if logits.numel() and use_kernel(logits, labels):
-        from apex._kernels.row_softmax.cross_entropy import forward
-
-        losses, tops, log_totals = forward(logits, labels, smoothing, padding, False)
-    else:
-        losses, tops, log_totals = _forward_torch(logits, labels, smoothing, padding)
-    ctx.save_for_backward(logits, labels, tops, log_totals)
-    return fresh(losses)
-
-
-def backward_from_context(ctx: Any, dlosses: Tensor) -> Tensor | None:
-    """The body of its `backward`."""
-    logits, labels, tops, log_totals = ctx.saved_tensors
-    if logits.numel() and use_backward_kernel(dlosses, logits):
-        from apex._kernels.row_softmax.cross_entropy import backward
-
-        return backward(dlosses, logits, labels, tops, log_totals, ctx.smoothing, ctx.padding)
-    if torch.is_grad_enabled():
-        options = (labels, ctx.smoothing, ctx.padding)
-        return gradients_through(lambda x: cross_entropy_torch(x, *options), (logits,), dlosses)[0]
-    return _backward_torch(dlosses, logits, labels, tops, log_totals, ctx.smoothing, ctx.padding)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    forward = staticmethod(forward_into_context)
-
-    @staticmethod
-    def backward(ctx: Any, dlosses: Tensor) -> Any:
-        return backward_from_context(ctx, dlosses), None, None, None
-
-
-def cross_entropy_torch(logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
-    """Differentiable to any order, and traceable."""
-    counted = _counted(logits, labels, padding)
-    logits = torch.where(counted[:, None], logits, 0.0)  # so that NaN in a row that does not count stays there
-    return _losses(logits.log_softmax(1, dtype=compute_dtype(logits)), labels, counted, smoothing)
 
 
 def _forward_torch(

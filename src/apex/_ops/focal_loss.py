@@ -1,97 +1,102 @@
-"""Sigmoid focal loss: checks, the PyTorch twin, the choice of path and autograd."""
+"""Sigmoid focal loss."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
-from apex._runtime.gate import use_kernel
+from apex._runtime.autograd import gradients_through
+from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import compute_dtype
 
 IGNORED = -2
 MOST_CLASSES = 2**30  # the kernel counts columns in 32 bits
 
 
-class Options(NamedTuple):
-    real_classes: int
-    alpha: float
-    gamma: float
-    smoothing: float
+class FocalLoss(Operation):
+    """The 0-d float32 loss, from (logits, labels, divisor, real_classes, alpha, gamma, smoothing)."""
+
+    name, tensors = "focal_loss", 3
+
+    def check(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        divisor: Tensor,
+        classes: int,
+        alpha: float,
+        gamma: float,
+        smoothing: float,
+    ) -> tuple[int, float, float, float]:
+        if not torch.jit.is_tracing():  # sizes are tensors there
+            _check_tensors(logits, labels, divisor, classes)
+        if not gamma >= 0:
+            raise RuntimeError(f"gamma is {gamma}, but must be 0 or more.")
+        if not 0 <= smoothing <= 1:
+            raise RuntimeError(f"label_smoothing is {smoothing}, but must lie between 0 and 1.")
+        return int(classes), float(alpha), float(gamma), float(smoothing)
+
+    def suits_kernels(self, *arguments: Any) -> bool:
+        return arguments[0].numel() > 0 and arguments[0].shape[-1] <= MOST_CLASSES
+
+    def twin(self, logits: Tensor, labels: Tensor, divisor: Tensor, *options: Any) -> Tensor:
+        real_classes, alpha, gamma, smoothing = options
+        dtype = compute_dtype(logits)
+        labels = labels.long().unsqueeze(-1)
+        counts, positive = labels != IGNORED, labels == torch.arange(real_classes, device=logits.device)
+        p = torch.where(counts, logits[..., :real_classes].to(dtype), 0.0)
+        z = torch.where(positive, -p, p)
+        entropy = -F.logsigmoid(-z)
+        if smoothing:
+            entropy = entropy - smoothing / 2 * z
+        # The factor is 0 or 1 long before the clamp, which keeps an overflowing 0 × ∞ out of the gradient.
+        losses = entropy * (gamma * F.logsigmoid(z.clamp(-1e20, 1e20))).exp()
+        total = (losses * torch.where(positive, alpha, counts.to(dtype) * (1 - alpha))).sum()
+        return (total / divisor.detach().reshape(())).float()
+
+    def forward(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        divisor: Tensor,
+        classes: int,
+        alpha: float,
+        gamma: float,
+        smoothing: float,
+    ) -> Results:
+        from apex._kernels.elementwise.focal_loss import forward
+
+        total = forward(logits.contiguous(), labels.long().contiguous(), (classes, alpha, gamma, smoothing))
+        return [total.div_(divisor.view(()) if divisor.dim() else divisor)]
+
+    def forward_shapes(self, logits: Tensor, *_: Any) -> Results:
+        return [logits.new_empty((), dtype=torch.float32)]
+
+    def backward(
+        self,
+        grad: Tensor,
+        logits: Tensor,
+        labels: Tensor,
+        divisor: Tensor,
+        classes: int,
+        alpha: float,
+        gamma: float,
+        smoothing: float,
+    ) -> Results:
+        from apex._kernels.elementwise.focal_loss import backward
+
+        options = (classes, alpha, gamma, smoothing)
+        return [backward(grad, logits.contiguous(), labels.long().contiguous(), divisor, options)]
+
+    def backward_shapes(self, grad: Tensor, logits: Tensor, *_: Any) -> Results:
+        return [logits.new_empty(logits.shape)]
+
+    def backward_twin(self, grad: Tensor, logits: Tensor, *others: Any) -> Results:
+        return gradients_through(lambda x: self.twin(x, *others), (logits,), grad)
 
 
-def settle(
-    logits: Tensor, labels: Tensor, divisor: Tensor, real_classes: int, alpha: float, gamma: float, smoothing: float
-) -> Options:
-    if not torch.jit.is_tracing():  # sizes are tensors there
-        _check_tensors(logits, labels, divisor, real_classes)
-    if not gamma >= 0:
-        raise RuntimeError(f"gamma is {gamma}, but must be 0 or more.")
-    if not 0 <= smoothing <= 1:
-        raise RuntimeError(f"label_smoothing is {smoothing}, but must lie between 0 and 1.")
-    return Options(int(real_classes), float(alpha), float(gamma), float(smoothing))
-
-
-def focal_loss(logits: Tensor, labels: Tensor, divisor: Tensor, options: Options) -> Tensor:
-    """The differentiable 0-d float32 loss."""
-    if _takes_kernel(logits, labels, divisor):
-        return _FocalLoss.apply(logits, labels, divisor.detach() if divisor.requires_grad else divisor, options)
-    return focal_loss_torch(logits, labels, divisor, options)
-
-
-def focal_loss_torch(logits: Tensor, labels: Tensor, divisor: Tensor, options: Options) -> Tensor:
-    real_classes, alpha, gamma, smoothing = options
-    dtype = compute_dtype(logits)
-    labels = labels.long().unsqueeze(-1)
-    counts, positive = labels != IGNORED, labels == torch.arange(real_classes, device=logits.device)
-    p = torch.where(counts, logits[..., :real_classes].to(dtype), 0.0)
-    z = torch.where(positive, -p, p)
-    entropy = -F.logsigmoid(-z)
-    if smoothing:
-        entropy = entropy - smoothing / 2 * z
-    # The factor is 0 or 1 long before the clamp, which keeps an overflowing 0 × ∞ out of the gradient.
-    losses = entropy * (gamma * F.logsigmoid(z.clamp(-1e20, 1e20))).exp()
-    total = (losses * torch.where(positive, alpha, counts.to(dtype) * (1 - alpha))).sum()
-    return (total / divisor.detach().reshape(())).float()
-
-
-def forward_into_context(ctx: Any, logits: Tensor, labels: Tensor, divisor: Tensor, options: Options) -> Tensor:
-    """The body of a Function's `forward`."""
-    ctx.options = options
-    ctx.save_for_backward(logits, labels, divisor)
-    if not _takes_kernel(logits, labels, divisor):
-        return fresh(focal_loss_torch(logits, labels, divisor, options))
-    from apex._kernels.elementwise.focal_loss import forward
-
-    total = forward(logits.contiguous(), labels.long().contiguous(), options)
-    return total.div_(divisor.view(()) if divisor.dim() else divisor)
-
-
-def backward_from_context(ctx: Any, dloss: Tensor) -> Tensor | None:
-    """The body of its `backward`: the gradient of the logits."""
-    (logits, labels, divisor), options = ctx.saved_tensors, ctx.options
-    if not (use_backward_kernel(dloss, logits, labels, divisor) and _fits_kernel(logits)):
-        return gradients_through(lambda x: focal_loss_torch(x, labels, divisor, options), (logits,), dloss)[0]
-    from apex._kernels.elementwise.focal_loss import backward
-
-    return backward(dloss, logits.contiguous(), labels.long().contiguous(), divisor, options)
-
-
-class _FocalLoss(torch.autograd.Function):
-    forward = staticmethod(forward_into_context)
-
-    @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> Any:
-        return backward_from_context(ctx, dloss), None, None, None
-
-
-def _takes_kernel(logits: Tensor, labels: Tensor, divisor: Tensor) -> bool:
-    return use_kernel(logits, labels, divisor) and _fits_kernel(logits)
-
-
-def _fits_kernel(logits: Tensor) -> bool:
-    return logits.numel() > 0 and logits.shape[-1] <= MOST_CLASSES
+focal_loss = FocalLoss()
 
 
 def _check_tensors(logits: Tensor, labels: Tensor, divisor: Tensor, real_classes: int) -> None:

@@ -1,12 +1,13 @@
-"""softmax(scale · x) over the last dimension, plain, masked or causal: checks, the twin, the path and autograd."""
+"""softmax(scale · x) over the last dimension, plain, masked or causal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._runtime.autograd import fresh, use_backward_kernel
-from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._runtime.autograd import use_backward_kernel
+from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import compute_dtype
 from apex._runtime.torch_private import is_plain_eager
 
@@ -15,29 +16,72 @@ Scale = float | Tensor
 MASKED_SCORE = -10000.0
 
 
-def scaled_softmax(x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
-    """Differentiable. The result is contiguous, and not a view."""
-    if is_plain_eager() and type(x) in PLAIN_TYPES:
-        if x.requires_grad and torch.is_grad_enabled():
-            return _ScaledSoftmax.apply(x, mask, scale, causal)
-        return scaled_softmax_forward(x, mask, scale, causal)
-    _check(x, mask, causal)
-    return scaled_softmax_torch(x, mask, scale, causal)
+class ScaledSoftmax(Operation):
+    """From (x, mask, scale, causal). The result is contiguous, and not a view. Backward needs nothing else."""
 
+    name, tensors = "scaled_softmax", 2
 
-def scaled_softmax_forward(x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
-    """No autograd."""
-    _check(x, mask, causal)
-    if x.numel() and use_kernel(x, mask):
+    def is_lean(self, *arguments: Any) -> bool:
+        return True
+
+    def check(self, x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> tuple[Scale, bool]:
+        _check(x, mask, causal)
+        return scale if isinstance(scale, Tensor) and (scale.is_meta or not is_plain_eager()) else float(scale), causal
+
+    def suits_kernels(self, *arguments: Any) -> bool:
+        return arguments[0].numel() > 0 and not isinstance(arguments[2], Tensor)
+
+    def kept(self, tensors: Sequence[Any], results: Results, options: tuple[Any, ...]) -> Results:
+        return results
+
+    def twin(self, x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
+        scores = x.to(compute_dtype(x)) * scale
+        if causal:
+            future = future_mask(x)
+            y = torch.where(future, 0.0, torch.where(future, float("-inf"), scores).softmax(-1))
+        elif mask is not None:
+            mask = mask.bool()
+            y = torch.where(mask, MASKED_SCORE, scores).softmax(-1) * ~mask.all(-1, keepdim=True)
+        else:
+            y = scores.softmax(-1)
+        return y.to(x.dtype).contiguous()
+
+    def forward(self, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> list[Tensor]:
         from apex._kernels.row_softmax.scaled_softmax import forward
 
         if mask is not None:
             if mask.stride(3) != 1 or mask.shape[3] != x.shape[3]:
                 mask = mask.expand(-1, -1, -1, x.shape[3]).contiguous()
             mask = mask.view(torch.uint8)
-        return forward(x.contiguous(), mask, float(scale), causal)
+        return [forward(x.contiguous(), mask, scale, causal)]
+
+    def forward_shapes(self, x: Tensor, *_: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape)]
+
+    def backward(self, dy: Tensor, y: Tensor, scale: float, causal: bool) -> list[Tensor]:
+        from apex._kernels.row_softmax.scaled_softmax import backward
+
+        return [backward(dy.contiguous(), y.contiguous(), scale, causal)]
+
+    def backward_shapes(self, dy: Tensor, y: Tensor, *_: Any) -> list[Tensor]:
+        return [y.new_empty(y.shape)]
+
+    def backward_twin(self, dy: Tensor, y: Tensor, scale: Scale, causal: bool) -> list[Tensor]:
+        probabilities = y.to(compute_dtype(y))
+        products = dy * probabilities
+        if causal:
+            products = products.tril()
+        dx = torch.addcmul(products, probabilities, products.sum(-1, keepdim=True), value=-1) * scale
+        return [(dx.tril() if causal else dx).to(y.dtype).contiguous()]
+
+
+scaled_softmax = ScaledSoftmax()
+
+
+def scaled_softmax_forward(x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
+    """No autograd."""
     with torch.no_grad():
-        return scaled_softmax_torch(x, mask, scale, causal)
+        return scaled_softmax(x, mask, scale, causal)
 
 
 def scaled_softmax_backward(dy: Tensor, y: Tensor, scale: Scale, causal: bool) -> Tensor:
@@ -49,61 +93,15 @@ def scaled_softmax_backward(dy: Tensor, y: Tensor, scale: Scale, causal: bool) -
             f"but probabilities has shape {tuple(y.shape)} on {y.device}."
         )
     with torch.no_grad():
-        return _backward(dy, y, scale, causal)
-
-
-def forward_into_context(ctx: Any, x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
-    """The body of a Function's `forward`."""
-    y = scaled_softmax_forward(x, mask, scale, causal)
-    ctx.scale, ctx.causal = scale, causal
-    ctx.save_for_backward(y)
-    return fresh(y)
-
-
-def backward_from_context(ctx: Any, dy: Tensor) -> Tensor:
-    """The body of its `backward`."""
-    return _backward(dy, ctx.saved_tensors[0], ctx.scale, ctx.causal)
-
-
-class _ScaledSoftmax(torch.autograd.Function):
-    forward = staticmethod(forward_into_context)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return backward_from_context(ctx, dy), None, None, None
-
-
-def scaled_softmax_torch(x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> Tensor:
-    """Differentiable to any order, and traceable."""
-    scores = x.to(compute_dtype(x)) * scale
-    if causal:
-        future = future_mask(x)
-        y = torch.where(future, 0.0, torch.where(future, float("-inf"), scores).softmax(-1))
-    elif mask is not None:
-        mask = mask.bool()
-        y = torch.where(mask, MASKED_SCORE, scores).softmax(-1) * ~mask.all(-1, keepdim=True)
-    else:
-        y = scores.softmax(-1)
-    return y.to(x.dtype).contiguous()
+        if y.numel() and use_backward_kernel(dy, y):
+            return scaled_softmax.backward(dy, y, float(scale), causal)[0]
+        return scaled_softmax.backward_twin(dy, y, scale, causal)[0]
 
 
 def future_mask(x: Tensor) -> Tensor:
     """True for the keys after each query, where the queries are the last of the keys."""
     queries, keys = x.shape[-2:]
     return x.new_ones((queries, keys), dtype=torch.bool).triu(keys - queries + 1)
-
-
-def _backward(dy: Tensor, y: Tensor, scale: Scale, causal: bool) -> Tensor:
-    if y.numel() and use_backward_kernel(dy, y):
-        from apex._kernels.row_softmax.scaled_softmax import backward
-
-        return backward(dy.contiguous(), y.contiguous(), float(scale), causal)
-    probabilities = y.to(compute_dtype(y))
-    products = dy * probabilities
-    if causal:
-        products = products.tril()
-    dx = torch.addcmul(products, probabilities, products.sum(-1, keepdim=True), value=-1) * scale
-    return (dx.tril() if causal else dx).to(y.dtype).contiguous()
 
 
 def _check(x: Tensor, mask: Tensor | None, causal: bool, name: str = "input") -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from apex._runtime.signatures import PLAIN_TYPES as PLAIN_TYPES
-from apex._runtime.torch_private import holds_its_values, is_plain_eager
+from apex._runtime.torch_private import constant_when_compiled, holds_its_values, is_plain_eager
 from apex._runtime.torch_private.shortcuts import variable_test
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,6 +46,27 @@ def use_kernel(first: Tensor, *others: Tensor | None, small: bool = False) -> bo
         ):
             return False
     return (device in _working and forced != "torch") or kernels_run_on(device)
+
+
+def use_operator(first: Tensor, *others: Tensor | None, gains: bool) -> bool:
+    """Whether an operation on these tensors, which torch.compile is tracing, takes its kernel as an operator.
+
+    `gains` says that the kernel is faster than what the compiler would make of the twin.
+    """
+    for tensor in (first, *others):
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES
+            or tensor.dtype is torch.float64
+            or tensor.device != first.device
+            or tensor.layout is not torch.strided
+        ):
+            return False
+    return _takes_operator(first.device, gains)
+
+
+@constant_when_compiled
+def _takes_operator(device: torch.device, gains: bool) -> bool:
+    return (gains or backend() == "triton") and kernels_run_on(device)
 
 
 def uses_kernels(device: torch.device | str) -> bool:

@@ -89,7 +89,7 @@ class Bound:
 class Compiled:
     """One compiled form of a kernel, on one GPU. It takes addresses in the place of tensors."""
 
-    entry_of = staticmethod(entries.public)  # until the probe has found a quicker one that works
+    entry_of: Any = staticmethod(entries.public)  # until the probe has found a quicker one that works
 
     def __init__(self, kernel: Any, index: int, constants: list[Any]) -> None:
         self.kernel, self._index, self._constants = kernel, index, constants

@@ -70,7 +70,7 @@ def _apply_rule(
             elif (DITHERED >> i) & 1:
                 result = formats.dithered(results[i], noise, i)
             else:
-                result = bfloat16_formats.nearest(results[i], TYPES[i])
+                result = formats.nearest(results[i], TYPES[i])
             tl.store(pointers[i] + lanes, result, mask)
     for i in tl.static_range(len(measured)):
         inside = tl.where(mask, measured[i], 0.0)

@@ -1,65 +1,93 @@
-"""Rotary position embedding: the choice of path, and autograd. It is linear, so each backward is the adjoint."""
+"""Rotary position embedding. It is linear, so each backward is the adjoint."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from apex._ops.rope.layouts import Layout
 from apex._ops.rope.twin import rope_torch
-from apex._runtime.autograd import fresh
-from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.gate import kernels
+from apex._runtime.operation import Operation, Results
 
 MOST_FEATURES = 8192  # a program holds whole heads
 
 
+class Rope(Operation):
+    """On x, four tables, the other fields of a `Layout`, and whether it is the adjoint."""
+
+    name, tensors = "rope", 5
+
+    def check(self, *arguments: Any) -> tuple[Any, ...]:
+        """Making the layout has checked the tensors."""
+        return arguments[5:]
+
+    def suits_kernels(self, *arguments: Any) -> bool:
+        x, table = arguments[:2]
+        return x.numel() > 0 and table.numel() > 0 and x.shape[-1] <= MOST_FEATURES
+
+    def kept(self, tensors: Sequence[Any], results: Results, options: tuple[Any, ...]) -> Results:
+        return tensors[1:]
+
+    def twin(self, x: Tensor, *others: Any) -> Tensor:
+        *tables, kind, transposed, image_size, adjoint = others
+        return rope_torch(x, Layout(kind, tuple(tables), transposed, image_size), adjoint)
+
+    def forward(
+        self,
+        x: Tensor,
+        first: Tensor,
+        second: Tensor | None,
+        third: Tensor | None,
+        fourth: Tensor | None,
+        kind: str,
+        transposed: bool,
+        image_size: Sequence[int],
+        adjoint: bool,
+    ) -> Results:
+        tables = (first, second, third, fourth)
+        return (kernels("elementwise.rope").rope(kind, transposed, image_size, adjoint, x, *tables),)
+
+    def forward_shapes(self, x: Tensor, *others: Any) -> Results:
+        *_, transposed, _, _ = others
+        if not transposed:
+            return (x.new_empty(x.shape),)
+        row = x.shape[2] * x.shape[3]
+        return (x.new_empty_strided(x.shape, (row, x.shape[0] * row, x.shape[3], 1)),)
+
+    def backward(
+        self,
+        dy: Tensor,
+        first: Tensor,
+        second: Tensor | None,
+        third: Tensor | None,
+        fourth: Tensor | None,
+        kind: str,
+        transposed: bool,
+        image_size: Sequence[int],
+        adjoint: bool,
+    ) -> Results:
+        return self.forward(dy, first, second, third, fourth, kind, transposed, image_size, not adjoint)
+
+    backward_shapes = forward_shapes
+
+    def backward_twin(self, dy: Tensor, *others: Any) -> Results:
+        return (self(dy, *others[:-1], not others[-1]),)
+
+
+ROPE = Rope()
+
+
 def rope(x: Tensor, layout: Layout, adjoint: bool = False) -> Tensor:
     """Differentiable in `x`, to any order."""
-    if not _takes_kernel(x, layout):
-        return rope_torch(x, layout, adjoint)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Rope.apply(x, layout, adjoint)
-    return _rope_kernel(x, layout, adjoint)
+    return ROPE.outputs((x, *layout.tables, layout.kind, layout.transposed, layout.image_size, adjoint))[0]
 
 
 def forward_into_context(ctx: Any, x: Tensor, layout: Layout) -> Tensor:
     """The body of a Function's `forward`."""
-    _save(ctx, layout, False)
-    return fresh(rope(x, layout))
+    return ROPE.forward_into(ctx, x, *layout.tables, layout.kind, layout.transposed, layout.image_size, False)
 
 
-def backward_from_context(ctx: Any, dy: Tensor) -> Tensor:
+def backward_from_context(ctx: Any, dy: Tensor) -> Any:
     """The body of its `backward`."""
-    kind, transposed, image_size, adjoint = ctx.options
-    return rope(dy, Layout(kind, ctx.saved_tensors, transposed, image_size), not adjoint)
-
-
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layout: Layout, adjoint: bool) -> Tensor:
-        _save(ctx, layout, adjoint)
-        return _rope_kernel(x, layout, adjoint)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return backward_from_context(ctx, dy), None, None
-
-
-def _save(ctx: Any, layout: Layout, adjoint: bool) -> None:
-    ctx.options = layout.kind, layout.transposed, layout.image_size, adjoint
-    ctx.save_for_backward(*layout.tables)
-
-
-def _takes_kernel(x: Tensor, layout: Layout) -> bool:
-    return (
-        use_kernel(x, *layout.tables)
-        and x.numel() > 0
-        and layout.tables[0].numel() > 0
-        and x.shape[-1] <= MOST_FEATURES
-    )
-
-
-def _rope_kernel(x: Tensor, layout: Layout, adjoint: bool) -> Tensor:
-    return kernels("elementwise.rope").rope(
-        layout.kind, layout.transposed, layout.image_size, adjoint, x, *layout.tables
-    )
+    return ROPE.backward_from(ctx, dy)[0]

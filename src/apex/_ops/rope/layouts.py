@@ -10,9 +10,9 @@ from apex._runtime.torch_private import is_plain_eager
 
 
 class Layout(NamedTuple):
-    """`tables` are cos, sin and the boundaries of packed sequences; for an image, cos and sin by row, then by column.
+    """`tables` are cos, sin, the boundaries of packed sequences and None.
 
-    Where sin is None, cos holds angles.
+    For an image they are cos and sin by row, then by column. Where sin is None, cos holds angles.
     """
 
     kind: str
@@ -30,7 +30,7 @@ def sequences(x: Tensor, cos: Tensor, sin: Tensor | None, transposed: bool) -> L
             _check_table(x, sin, "sin", x.shape[0])
             if sin.shape != cos.shape:
                 raise RuntimeError(f"sin has shape {tuple(sin.shape)}, but cos {tuple(cos.shape)}.")
-    return Layout("sequences", (_constant(cos), None if sin is None else _constant(sin), None), bool(transposed))
+    return Layout("sequences", (_constant(cos), None if sin is None else _constant(sin), None, None), bool(transposed))
 
 
 def packed(x: Tensor, bounds: Tensor, angles: Tensor) -> Layout:
@@ -46,7 +46,7 @@ def packed(x: Tensor, bounds: Tensor, angles: Tensor) -> Layout:
             )
         if bounds.is_cpu and type(bounds) in PLAIN_TYPES and is_plain_eager():  # elsewhere, reading them would stall
             _check_bounds(bounds, x.shape[0], angles.shape[0])
-    return Layout("packed", (_constant(angles), None, bounds))
+    return Layout("packed", (_constant(angles), None, bounds, None))
 
 
 def image(x: Tensor, height: int, width: int, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor) -> Layout:

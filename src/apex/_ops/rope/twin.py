@@ -12,7 +12,7 @@ def rope_torch(x: Tensor, layout: Layout, adjoint: bool) -> Tensor:
     with autocast_off(x):
         if layout.kind == "image":
             return _rotate_image(x, layout, adjoint).contiguous()
-        cos, sin, bounds = layout.tables
+        cos, sin, bounds, _ = layout.tables
         if bounds is not None:
             cos = _angles_of_tokens(cos, bounds, x.shape[0])
         y = _rotate(x, cos, sin, adjoint)

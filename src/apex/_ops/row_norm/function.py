@@ -1,4 +1,4 @@
-"""The row norm's choice of path, and its autograd."""
+"""The ways to call the row norm."""
 
 import functools
 import math
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._ops.row_norm.route import Gradients, Route, is_small, route_for
-from apex._ops.row_norm.settings import Output, Settings, as_shape, settle
-from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_torch
-from apex._runtime.autograd import GatedFunction, fresh, gradients_through, use_backward_kernel
+from apex._ops.row_norm.operation import ROW_NORM, is_small
+from apex._ops.row_norm.settings import Output, Settings, as_shape
+from apex._ops.row_norm.twin import row_norm_backward_torch
+from apex._runtime.autograd import GatedFunction
 from apex._runtime.gate import PLAIN_TYPES, backend, use_kernel
 from apex._runtime.precision import autocast_dtype
-from apex._runtime.torch_private import bare_apply, is_plain_eager
+from apex._runtime.torch_private import is_plain_eager
 
 _PLAIN = (*PLAIN_TYPES, type(None))
 
@@ -38,7 +38,7 @@ def row_norm(
         options: Any = (shape, eps, centred, output, memory_efficient, one_plus, autocast)
         if isinstance(x, Proxy):  # torch.fx records the call whole, as it does torch.nn's layers
             return x.tracer.create_proxy("call_function", row_norm, (x, weight, bias, *options), {})
-        return row_norm_torch(x, weight, bias, settle(x, weight, bias, *options))
+        return ROW_NORM(x, weight, bias, options)
     size, dtype = x.numel(), x.dtype
     if (  # a small problem that is just PyTorch's own: each microsecond on the way to it shows
         weight is not None
@@ -55,15 +55,7 @@ def row_norm(
             return torch.layer_norm(x, shape, weight, bias, eps)
     shape = shape if type(shape) is torch.Size else as_shape(shape)
     options = (shape, None if eps is None else float(eps), centred, output, memory_efficient, one_plus, autocast)
-    route = route_for(x, weight, bias, options, autocast_dtype(x), backend())
-    if torch.is_grad_enabled():
-        if memory_efficient and size:
-            return _apply(x, weight, bias, route)[0]
-        if route.on_kernel:
-            return _apply(x, weight, bias, route)
-    elif route.on_kernel:
-        return route.forward(x, weight, bias)[0]
-    return row_norm_torch(x, weight, bias, route.settings)
+    return ROW_NORM.outputs((x, weight, bias, options, autocast_dtype(x)))[0]
 
 
 def row_norm_forward(
@@ -71,7 +63,8 @@ def row_norm_forward(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """y, and flat statistics: the mean (None for RMS norm) and the reciprocal standard deviation. No autograd."""
     with torch.no_grad():
-        return Route.once(x, weight, bias, settings).forward(x, weight, bias)
+        forward: Any = ROW_NORM.forward if x.numel() and use_kernel(x, weight, bias) else ROW_NORM.forward_twin
+        return forward(x, weight, bias, *settings)
 
 
 def row_norm_backward(
@@ -82,7 +75,7 @@ def row_norm_backward(
     mean: Tensor | None,
     rstd: Tensor,
     settings: Settings,
-) -> Gradients:
+) -> Sequence[Any]:
     """dx, dweight and dbias from what `row_norm_forward` gave. `saved` is the output if memory efficient, else x."""
     if dy.shape != saved.shape:
         raise RuntimeError(f"the gradient has shape {tuple(dy.shape)}, but the saved tensor {tuple(saved.shape)}.")
@@ -96,7 +89,7 @@ def row_norm_backward(
             raise RuntimeError(f"{name} has {statistic.numel()} elements, but the input has {rows} rows.")
     if saved.numel() and use_kernel(dy, saved, weight, bias, mean, rstd):
         mean = None if mean is None else mean.float()
-        return Route(settings, True).backward(dy, saved, weight, bias, mean, rstd.float(), True)
+        return ROW_NORM.backward(dy, saved, weight, bias, mean, rstd.float(), *settings, (True, True, True))
     with torch.no_grad():
         return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings)
 
@@ -114,50 +107,9 @@ def norm_in_function(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | 
     """The body of a Function's `forward`, with the arguments of `row_norm`. Without a `ctx`, it is `row_norm`."""
     if ctx is None:
         return row_norm(x, weight, bias, *options)
-    route = Route.once(x, weight, bias, settle(x, weight, bias, *options))
-    return fresh(_forward_and_save(ctx, x, weight, bias, route)[0])
+    return ROW_NORM.forward_into(ctx, x, weight, bias, options)
 
 
-def backward_from_context(ctx: Any, dy: Tensor, drstd: Tensor | None = None, parameters: bool = True) -> Gradients:
-    """The body of its `backward`. `parameters` says whether their gradients are wanted."""
-    saved, weight, bias, mean, rstd = ctx.saved_tensors
-    route, settings = ctx.route, ctx.route.settings
-    if route.on_kernel and drstd is None and use_backward_kernel(dy):
-        return route.backward(dy, saved, weight, bias, mean, rstd, parameters)
-    if torch.is_grad_enabled() and not settings.memory_efficient:
-        found: Any = gradients_through(lambda x, w, b: row_norm_torch(x, w, b, settings), (saved, weight, bias), dy)
-        return found
-    return row_norm_backward_torch(dy, saved, weight, bias, mean, rstd, settings, drstd)
-
-
-class _RowNorm(torch.autograd.Function):
-    """When memory efficient it also returns rstd: with x gone, a second derivative must flow back through that."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, route: Route) -> Any:
-        y, rstd = _forward_and_save(ctx, x, weight, bias, route)
-        if not route.settings.memory_efficient:
-            return y
-        ctx.set_materialize_grads(False)
-        return y, rstd
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, drstd: Tensor | None = None) -> Any:
-        if dy is None:
-            dy = torch.zeros_like(ctx.saved_tensors[0])
-        return *backward_from_context(ctx, dy, drstd, True in ctx.needs_input_grad[1:]), None
-
-
-_apply = bare_apply(_RowNorm)
-
-
-def _forward_and_save(
-    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, route: Route
-) -> tuple[Tensor, Tensor]:
-    y, mean, rstd = route.forward(x, weight, bias)
-    ctx.route = route
-    if route.settings.memory_efficient:
-        ctx.save_for_backward(y, weight, bias, None, rstd)
-    else:
-        ctx.save_for_backward(x, weight, bias, mean, rstd)
-    return y, rstd
+def backward_from_context(ctx: Any, dy: Tensor) -> Sequence[Any]:
+    """The body of its `backward`."""
+    return ROW_NORM.backward_from(ctx, dy)

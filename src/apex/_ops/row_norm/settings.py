@@ -22,10 +22,10 @@ class Settings(NamedTuple):
     input_dtype: torch.dtype
     output_dtype: torch.dtype
 
-    @property
-    def least_gain(self) -> float:
-        """The smallest magnitude by which the output is divided to recover x̂."""
-        return max(self.eps, 1e-30)
+
+def least_gain(eps: float) -> float:
+    """The smallest magnitude by which the output is divided to recover x̂."""
+    return max(eps, 1e-30)
 
 
 def settle(

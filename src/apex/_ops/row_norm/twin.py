@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.row_norm.settings import Settings
+from apex._ops.row_norm.settings import Settings, least_gain
 from apex._runtime.precision import autocast_off, compute_dtype
 from apex._runtime.torch_private import is_exporting
 
@@ -52,7 +52,7 @@ def row_norm_backward_torch(
     if settings.memory_efficient:
         normalised = values if shift is None else values - shift.flatten()
         if gain is not None:
-            least, bound = settings.least_gain, 2 * math.sqrt(width)  # see the kernel for the bound
+            least, bound = least_gain(settings.eps), 2 * math.sqrt(width)  # see the kernel for the bound
             divisor = torch.where(gain < 0, gain.clamp(max=-least), gain.clamp(min=least))
             normalised = (normalised / divisor).clamp(-bound, bound)
     else:

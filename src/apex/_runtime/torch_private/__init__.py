@@ -29,6 +29,19 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_plainly_compiled() -> bool:
+    """Whether torch.compile is tracing, and not for export or under a transform that an operator has no rule for."""
+    return torch.compiler.is_dynamo_compiling() and not (
+        is_exporting() or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its second of imports."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply` without its Python wrapper, which serves only transforms. For plain eager code."""
     return super(torch.autograd.Function, function).apply

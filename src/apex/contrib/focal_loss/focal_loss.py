@@ -23,8 +23,10 @@ def focal_loss(
     w = (1 − alpha)·σ^gamma. `cls_output` is (..., C); its columns from `num_real_classes` on are padding. Each anchor's
     target is its positive class, −1 if it has none, or −2 to ignore it.
     """
+    if isinstance(num_positive_sum, Tensor) and num_positive_sum.requires_grad:
+        num_positive_sum = num_positive_sum.detach()
     tensors = (cls_output, cls_targets_at_level, num_positive_sum)
-    return _op.focal_loss(*tensors, _op.settle(*tensors, num_real_classes, alpha, gamma, label_smoothing))
+    return _op.focal_loss(*tensors, num_real_classes, alpha, gamma, label_smoothing)
 
 
 class FocalLoss(GatedFunction):
@@ -44,9 +46,8 @@ class FocalLoss(GatedFunction):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         tensors = (cls_output, cls_targets_at_level, num_positive_sum)
-        options = _op.settle(*tensors, num_real_classes, alpha, gamma, label_smoothing)
-        return _op.forward_into_context(ctx, *tensors, options)
+        return _op.focal_loss.forward_into(ctx, *tensors, num_real_classes, alpha, gamma, label_smoothing)
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> Any:
-        return _op.backward_from_context(ctx, dloss), None, None, None, None, None, None
+        return *_op.focal_loss.backward_from(ctx, dloss), None, None, None, None, None, None

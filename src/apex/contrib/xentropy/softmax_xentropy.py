@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._ops.cross_entropy import backward_from_context, cross_entropy, forward_into_context
+from apex._ops.cross_entropy import cross_entropy
 from apex._runtime.autograd import GatedFunction
 
 
@@ -32,8 +32,8 @@ class SoftmaxCrossEntropyLoss(GatedFunction):
         padding_idx: int = 0,
         half_to_float: bool = False,
     ) -> Tensor:
-        return forward_into_context(ctx, logits, labels, smoothing, padding_idx)
+        return cross_entropy.forward_into(ctx, logits, labels, smoothing, padding_idx)
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> Any:
-        return backward_from_context(ctx, grad_loss), None, None, None, None
+        return *cross_entropy.backward_from(ctx, grad_loss), None, None, None, None

@@ -5,8 +5,8 @@ import operator
 import re
 from collections.abc import Iterator
 
-from apex._ops.group_norm.function import SMALL as SMALL_GROUP_NORM
-from apex._ops.row_norm.route import SMALL as SMALL_ROW_NORM
+from apex._ops.group_norm.operation import SMALL as SMALL_GROUP_NORM
+from apex._ops.row_norm.operation import SMALL as SMALL_ROW_NORM
 from apex.pyprof._costs.registry import MATRIX_FAMILIES
 from apex.pyprof._kernel_names import LAYOUT_MARKS, has_mark
 from apex.pyprof._rows import Row

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.scaled_softmax import Scale, backward_from_context, forward_into_context, future_mask, scaled_softmax
+from apex._ops.scaled_softmax import Scale, future_mask, scaled_softmax
 from apex._runtime.autograd import GatedFunction
 from apex._runtime.operands import follow_autocast
 from apex.transformer.enums import AttnMaskType
@@ -23,11 +23,11 @@ class ScaledSoftmax(GatedFunction):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: Scale) -> Tensor:
-        return forward_into_context(ctx, inputs, None, scale, False)
+        return scaled_softmax.forward_into(ctx, inputs, None, scale, False)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> Any:
-        return backward_from_context(ctx, output_grads), None
+        return *scaled_softmax.backward_from(ctx, output_grads), None
 
 
 class ScaledUpperTriangMaskedSoftmax(GatedFunction):
@@ -39,11 +39,11 @@ class ScaledUpperTriangMaskedSoftmax(GatedFunction):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: Scale) -> Tensor:
-        return forward_into_context(ctx, inputs, None, scale, True)
+        return scaled_softmax.forward_into(ctx, inputs, None, scale, True)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> Any:
-        return backward_from_context(ctx, output_grads), None
+        return *scaled_softmax.backward_from(ctx, output_grads), None
 
 
 class ScaledMaskedSoftmax(GatedFunction):
@@ -55,11 +55,11 @@ class ScaledMaskedSoftmax(GatedFunction):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
-        return forward_into_context(ctx, inputs, mask, scale, False)
+        return scaled_softmax.forward_into(ctx, inputs, mask, scale, False)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> Any:
-        return backward_from_context(ctx, output_grads), None, None
+        return *scaled_softmax.backward_from(ctx, output_grads), None, None
 
 
 class GenericScaledMaskedSoftmax(ScaledMaskedSoftmax):

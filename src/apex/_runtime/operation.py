@@ -1,0 +1,180 @@
+"""The wiring of an operation: its checks, choice of path, autograd node and registered operators."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex._runtime import gate
+from apex._runtime.autograd import fresh, use_backward_kernel
+from apex._runtime.registration import Registered, Results
+from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import bare_apply, is_plain_eager, is_plainly_compiled
+
+
+class Path(enum.Enum):
+    TWIN = enum.auto()
+    LEAN = enum.auto()  # `forward_twin` and `backward_twin`
+    KERNEL = enum.auto()
+    OPERATOR = enum.auto()  # the kernel, as torch.compile sees it
+
+
+_TWIN, _LEAN, _KERNEL, _OPERATOR = Path  # a global is read in a tenth of the time
+
+
+class Route(NamedTuple):
+    """All that follows from the signature of a call."""
+
+    path: Path
+    options: tuple[Any, ...]
+    exposes_last: bool = False
+
+
+class Operation:
+    """A subclass declares an operation, and its one instance is called with tensors and then options.
+
+    Tensors after the first may be None. The options that `check` returns take the place of those given. `forward` and
+    `backward` must be annotated, since their operators' schemas come from that.
+    """
+
+    name: ClassVar[str]
+    tensors: ClassVar[int]
+    # How many of them get gradients. If several, `backward` is also told which are wanted, after the options.
+    differentiable: ClassVar[int] = 1
+
+    check: Callable[..., tuple[Any, ...]]  # raises, or returns the options as plain values
+    twin: Callable[..., Tensor]  # differentiable to any order, and traceable
+    forward: Callable[..., Results]  # on the kernels: the output, then what else backward needs
+    forward_shapes: Callable[..., Results]  # the same, empty
+    backward: Callable[..., Results]  # on the kernels: the gradients, from (gradient, *kept, *options)
+    backward_shapes: Callable[..., Results]
+    backward_twin: Callable[..., Results]  # differentiable, if gradients are enabled
+
+    def forward_twin(self, *arguments: Any) -> Results:
+        """`forward` without kernels."""
+        return (self.twin(*arguments),)
+
+    def kept(self, tensors: Sequence[Any], results: Results, options: tuple[Any, ...]) -> Results:
+        """What backward is given."""
+        return (*tensors, *results[1:])
+
+    def suits_kernels(self, *arguments: Any) -> bool:
+        return arguments[0].numel() > 0
+
+    def is_small(self, *arguments: Any) -> bool:
+        """Whether the twin has finished before Python could have launched a kernel."""
+        return False
+
+    def gains_when_compiled(self, *arguments: Any) -> bool:
+        """Whether the kernel beats what the compiler makes of the twin, which it can fuse with its neighbours."""
+        return True
+
+    def is_lean(self, *arguments: Any) -> bool:
+        """Whether eager code without kernels takes `forward_twin` and `backward_twin`, to keep less than `twin`."""
+        return False
+
+    def exposes_last(self, *options: Any) -> bool:
+        """Whether the last result is an output too. `backward_twin` gets its gradient, if any, as `of_last`."""
+        return False
+
+    def __init__(self) -> None:
+        self._route_for = remembered(self._lasting_route)
+        self._apply = bare_apply(self._autograd_function())
+        self.forward_operator = Registered(f"{self.name}_forward", self.forward, self.forward_shapes)
+        self.backward_operator = Registered(f"{self.name}_backward", self.backward, self.backward_shapes)
+        self.forward_operator.differentiate(self._save_for_operator, self._backward_of_operator)
+        self._all_wanted = ((True,) * self.differentiable,) if self.differentiable > 1 else ()
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        """The differentiable output."""
+        return self.outputs(arguments)[0]
+
+    def outputs(self, arguments: tuple[Any, ...]) -> Any:
+        """A sequence that starts with the output. On the kernels, it ends with the last result if that is exposed."""
+        tensors = arguments[: self.tensors]
+        route = (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
+        path, options, exposes_last = route
+        if path is _TWIN:
+            return (self.twin(*tensors, *options),)
+        if path is _OPERATOR:
+            return self.forward_operator(*tensors, *options)
+        if not torch.is_grad_enabled():
+            return self.forward(*tensors, *options) if path is _KERNEL else (self.twin(*tensors, *options),)
+        return self._apply(*tensors, route) if exposes_last else (self._apply(*tensors, route),)
+
+    def forward_into(self, ctx: Any, *arguments: Any) -> Tensor:
+        """The body of the `forward` of a public Function."""
+        return fresh(self._forward_into(ctx, arguments[: self.tensors], self._route(arguments))[0])
+
+    def backward_from(self, ctx: Any, grad: Tensor, wanted: tuple[Any, ...] | None = None) -> Results:
+        """The body of its `backward`: the gradients of the differentiable tensors."""
+        kept, (path, options, _) = ctx.saved_tensors, ctx.route
+        if path is _KERNEL and use_backward_kernel(grad):
+            return self.backward(grad, *kept, *options, *(wanted or self._all_wanted))
+        if path is _OPERATOR and not torch.is_grad_enabled():
+            return self.backward_operator(grad, *kept, *options, *(wanted or self._all_wanted))
+        return self.backward_twin(grad, *kept, *options)
+
+    def _lasting_route(self, _backend: str, *arguments: Any) -> Route | None:
+        """None if an option is given as a tensor, whose value is no part of a signature."""
+        return None if any(isinstance(a, Tensor) for a in arguments[self.tensors :]) else self._route(arguments)
+
+    def _route(self, given: tuple[Any, ...]) -> Route:
+        tensors, options = given[: self.tensors], tuple(self.check(*given))
+        return Route(self._path(tensors, (*tensors, *options)), options, self.exposes_last(*options))
+
+    def _path(self, tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> Path:
+        if tensors[0].is_nested:
+            return _TWIN
+        if not is_plain_eager():
+            if not (is_plainly_compiled() and self.suits_kernels(*arguments)):
+                return _TWIN
+            # A branch, so that a condition on dynamic sizes becomes a guard.
+            gains = True if self.gains_when_compiled(*arguments) else False  # noqa: SIM210
+            return _OPERATOR if gate.use_operator(*tensors, gains=gains) else _TWIN
+        if self.suits_kernels(*arguments) and gate.use_kernel(*tensors, small=self.is_small(*arguments)):
+            return _KERNEL
+        is_plain = all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
+        return _LEAN if is_plain and self.is_lean(*arguments) else _TWIN
+
+    def _forward_into(self, ctx: Any, tensors: Sequence[Any], route: Route) -> Any:
+        path, options, _ = ctx.route = route
+        if path is _KERNEL:
+            results = self.forward(*tensors, *options)
+        elif path is _OPERATOR:
+            results = self.forward_operator(*tensors, *options)
+        else:
+            results = self.forward_twin(*tensors, *options)
+        ctx.save_for_backward(*self.kept(tensors, results, options))
+        return results
+
+    def _autograd_function(self) -> type:
+        count, nothing = self.differentiable, (None,) * (self.tensors - self.differentiable + 1)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = self._forward_into(ctx, arguments[:-1], arguments[-1])
+            if not arguments[-1].exposes_last:
+                return results[0]
+            ctx.set_materialize_grads(False)
+            return results[0], results[-1]
+
+        def backward(ctx: Any, grad: Any, of_last: Tensor | None = None) -> tuple[Any, ...]:
+            if of_last is not None:
+                return *self.backward_twin(grad, *ctx.saved_tensors, *ctx.route.options, of_last=of_last), *nothing
+            if grad is None:
+                return (None,) * count + nothing
+            return *self.backward_from(ctx, grad, (ctx.needs_input_grad[:count],) if count > 1 else None), *nothing
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(type(self).__name__, (torch.autograd.Function,), methods)
+
+    def _save_for_operator(self, ctx: Any, arguments: tuple[Any, ...], results: Results) -> None:
+        ctx.route = Route(_OPERATOR, arguments[self.tensors :])
+        ctx.save_for_backward(*self.kept(arguments[: self.tensors], results, ctx.route.options))
+
+    def _backward_of_operator(self, ctx: Any, grad: Tensor) -> Results:
+        count = self.differentiable
+        wanted = tuple(needs is True for needs in ctx.needs_input_grad[:count])
+        return self.backward_from(ctx, grad, (wanted,) if count > 1 else None)

@@ -1,0 +1,152 @@
+"""Each declared operation under torch.compile and export, and as registered operators."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from apex._ops.cross_entropy import cross_entropy
+from apex._ops.focal_loss import focal_loss
+from apex._ops.group_norm.operation import GROUP_NORM
+from apex._ops.rope.function import ROPE
+from apex._ops.row_norm.operation import ROW_NORM
+from apex._ops.scaled_softmax import scaled_softmax
+from apex._runtime.operation import Operation
+from apex.contrib.focal_loss.focal_loss import FocalLoss
+from apex.contrib.group_norm.group_norm import torch_group_norm
+from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+from apex.normalization.fused_layer_norm import FusedRMSNormAffineFunction
+from apex.transformer.functional.fused_rope import FusedRoPEFunc
+from apex.transformer.functional.fused_softmax import ScaledMaskedSoftmax
+from support import assert_close
+
+
+def labels(x):
+    return torch.arange(x.shape[0], device=x.device)
+
+
+# For each: its arguments, from an input of shape (rows, 24), and a call of its public Function with them.
+CASES = {
+    cross_entropy: (lambda x: (x, labels(x), 0.1, 0), lambda *a: SoftmaxCrossEntropyLoss.apply(*a)),
+    focal_loss: (lambda x: (x, labels(x), x.new_full((1,), 3), 20, 0.25, 2.0, 0.1), lambda *a: FocalLoss.apply(*a)),
+    scaled_softmax: (
+        lambda x: (x[None, None], x[None, None] > 1, 0.5, False),
+        lambda *a: ScaledMaskedSoftmax.apply(*a[:3]),
+    ),
+    ROW_NORM: (
+        lambda x: (x, x[0] + 1, None, ((24,), 1e-5, False)),
+        lambda x, weight, *_: FusedRMSNormAffineFunction.apply(x, weight, (24,), 1e-5),
+    ),
+    GROUP_NORM: (
+        lambda x: (x.reshape(-1, 4, 6).mT, x[0, :6], x[1, :6], 2, 1e-5, True, False),
+        lambda x, weight, bias, *_: torch_group_norm(x, 2, weight, bias, 1e-5, "silu"),
+    ),
+    ROPE: (
+        lambda x: (
+            x.reshape(-1, 3, 1, 8),
+            x.detach()[:, None, None, :8],
+            *[None] * 3,
+            "sequences",
+            True,
+            (0, 0),
+            False,
+        ),
+        lambda x, angles, *_: FusedRoPEFunc.apply(x, angles, True),
+    ),
+}
+each = pytest.mark.parametrize("operation", CASES, ids=lambda operation: operation.name)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+
+
+def twin(operation, arguments):
+    return operation.twin(*arguments[: operation.tensors], *operation.check(*arguments))
+
+
+def both_ways(function, rows, device):
+    torch.manual_seed(rows)
+    x = torch.randn(rows, 24, device=device, requires_grad=True)
+    y = function(x)
+    return y, *torch.autograd.grad(y, x, torch.randn_like(y))
+
+
+def test_every_operation_has_a_case():
+    assert set(map(type, CASES)) == set(Operation.__subclasses__())
+
+
+@each
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_opcheck(operation, dtype, kernel_device):
+    x = torch.randn(24, 5, device=kernel_device, dtype=dtype).T
+    arguments, count = CASES[operation][0](x), operation.differentiable
+    tensors, options = arguments[: operation.tensors], tuple(operation.check(*arguments))
+    leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors[:count]]
+    torch.library.opcheck(operation.forward_operator.operator, (*leaves, *tensors[count:], *options))
+    results, wanted = operation.forward(*tensors, *options), [[True] * count] if count > 1 else []
+    kept = operation.kept(tensors, results, options)
+    torch.library.opcheck(
+        operation.backward_operator.operator, (torch.randn_like(results[0]), *kept, *options, *wanted)
+    )
+
+
+@each
+@pytest.mark.parametrize("way", ["called", "public Function", "checkpointed"])
+def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, kernel_device, launches):
+    arguments, public = CASES[operation]
+
+    def call(x):
+        return (public if way == "public Function" else operation)(*arguments(x * 2))
+
+    function = (lambda x: checkpoint(call, x, use_reentrant=False)) if way == "checkpointed" else call
+    backend = "inductor" if kernel_device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for rows in 5, 7:
+        launches.clear()
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            found = both_ways(compiled, rows, kernel_device)
+        assert sum(operation.name in name for name in launches) >= 2
+        for got, want in zip(found, both_ways(lambda x: twin(operation, arguments(x * 2)), rows, kernel_device)):
+            assert_close(got, want)
+
+
+@each
+def test_in_the_compilers_cuda_graphs(operation, gpu):
+    arguments = CASES[operation][0]
+    compiled = torch.compile(lambda x: operation(*arguments(x * 2)), fullgraph=True, mode="reduce-overhead")
+    for _ in range(12):
+        x = torch.randn(5, 24, device=gpu, requires_grad=True)
+        found = [(y := compiled(x)).clone(), torch.autograd.grad(y.square().sum(), x)[0].clone()]
+        wanted = [y := twin(operation, arguments(x * 2)), *torch.autograd.grad(y.square().sum(), x)]
+        for got, want in zip(found, wanted):
+            assert_close(got, want, roundings=2)
+
+
+@each
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_sees_only_standard_operators(operation, strict, kernel_device):
+    arguments = CASES[operation][0]
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return operation(*arguments(x))
+
+    x = torch.randn(5, 24, device=kernel_device)
+    program = torch.export.export(Model(), (x,), strict=strict)
+    assert "ops.apex" not in program.graph_module.code
+    assert_close(program.module()(x), Model()(x))
+
+
+@each
+def test_a_transform_inside_compiled_code_takes_the_twin(operation, kernel_device):
+    arguments = CASES[operation][0]
+    gradient = torch.func.grad(lambda x: operation(*arguments(x)).square().sum())
+    x = torch.randn(5, 24, device=kernel_device)
+    assert_close(torch.compile(gradient, fullgraph=True, backend="aot_eager")(x), gradient(x))
+
+
+def test_an_option_given_as_a_tensor_is_read_at_each_call(device):
+    x, scale = torch.randn(2, 8, device=device), torch.ones(())
+    for value in 1.0, 3.0:
+        assert_close(scaled_softmax(x, None, scale.fill_(value), False), (x * value).softmax(1))
