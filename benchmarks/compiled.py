@@ -99,9 +99,15 @@ def build(backend, operation, place, *sizes):
 
 
 OPERATIONS = [
-    *[("norm", kind, *shape) for kind in ("layer", "rms") for shape in ((32768, 1024), (16384, 4096), (4096, 12288))],
+    *[
+        ("norm", kind, *shape)
+        for kind in ("layer", "rms")
+        for shape in ((32768, 1024), (16384, 4096), (8192, 8192), (4096, 12288))
+    ],
     ("group_norm", 32, 320, 64, 64),
     ("cross_entropy", 8192, 50257),
+    ("cross_entropy", 8192, 50304),
+    ("cross_entropy", 4096, 131072),
     ("cross_entropy", 65536, 1000),
     ("softmax", "causal", 4, 2048),
     ("softmax", "masked", 32, 512),

@@ -150,3 +150,36 @@ def test_an_option_given_as_a_tensor_is_read_at_each_call(device):
     x, scale = torch.randn(2, 8, device=device), torch.ones(())
     for value in 1.0, 3.0:
         assert_close(scaled_softmax(x, None, scale.fill_(value), False), (x * value).softmax(1))
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "backend", "is_operator"),
+    [(4096, 1024, "", True), (4096, 1024, "torch", False), (4095, 1024, "", False), (4096, 1025, "", False)],
+)
+def test_by_default_only_what_gains_is_an_operator(rows, classes, backend, is_operator, monkeypatch):
+    monkeypatch.setenv("APEX_BACKEND", backend)
+    monkeypatch.setattr("apex._runtime.gate._working", {torch.device("meta")})
+    graphs, x = [], torch.empty(rows, classes, device="meta")
+    compiled = torch.compile(
+        lambda x: cross_entropy(x, labels(x), 0.0, 0),
+        fullgraph=True,
+        dynamic=True,
+        backend=lambda graph, _: graphs.append(graph.code) or (lambda *_: [x[:, 0]]),
+    )
+    compiled(x)
+    assert ["ops.apex" in code for code in graphs] == [is_operator]
+
+
+@pytest.mark.parametrize("operation", [cross_entropy, ROW_NORM], ids=lambda operation: operation.name)
+def test_rows_that_depend_on_the_data(operation, kernel_device):
+    weight = torch.rand(24, device=kernel_device)
+
+    def call(x):
+        x = x[x[:, 0] > 0]
+        return operation(
+            *((x, weight, None, ((24,), 1e-5, False)) if operation is ROW_NORM else (x, labels(x), 0.1, 0))
+        )
+
+    x = torch.randn(9, 24, device=kernel_device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(torch.compile(call, fullgraph=True, backend="aot_eager")(x), call(x))

@@ -21,6 +21,10 @@ class CrossEntropy(Operation):
 
     name, tensors = "cross_entropy", 2
 
+    def gains_when_compiled(self, *arguments: Any) -> bool:
+        """For other widths the compiler pads the products around the loss, and fuses that into the twin."""
+        return arguments[0].shape[1] % 8 == 0
+
     def is_lean(self, *arguments: Any) -> bool:
         return True
 

@@ -13,6 +13,9 @@ from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
 from apex._runtime.torch_private import bare_apply, is_plain_eager, is_plainly_compiled
 
+# Elements. Below this, calling an operator takes the host longer than the GPU needs for the whole operation.
+LEAST_COMPILED = 2**22
+
 
 class Path(enum.Enum):
     TWIN = enum.auto()
@@ -129,15 +132,23 @@ class Operation:
         if tensors[0].is_nested:
             return _TWIN
         if not is_plain_eager():
-            if not (is_plainly_compiled() and self.suits_kernels(*arguments)):
-                return _TWIN
-            # A branch, so that a condition on dynamic sizes becomes a guard.
-            gains = True if self.gains_when_compiled(*arguments) else False  # noqa: SIM210
-            return _OPERATOR if gate.use_operator(*tensors, gains=gains) else _TWIN
+            return self._compiled_path(tensors, arguments) if is_plainly_compiled() else _TWIN
         if self.suits_kernels(*arguments) and gate.use_kernel(*tensors, small=self.is_small(*arguments)):
             return _KERNEL
         is_plain = all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
         return _LEAN if is_plain and self.is_lean(*arguments) else _TWIN
+
+    def _compiled_path(self, tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> Path:
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but Dynamo has
+
+        # A size that depends on the data is taken to be small.
+        size = tensors[0].numel()
+        if not (guard_or_false(size > 0) and self.suits_kernels(*arguments)):
+            return _TWIN
+        if gate.use_operator(*tensors, gains=False):
+            return _OPERATOR
+        gains = guard_or_false(size >= LEAST_COMPILED) and self.gains_when_compiled(*arguments)
+        return _OPERATOR if gains and gate.use_operator(*tensors, gains=True) else _TWIN
 
     def _forward_into(self, ctx: Any, tensors: Sequence[Any], route: Route) -> Any:
         path, options, _ = ctx.route = route

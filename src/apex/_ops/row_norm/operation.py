@@ -38,6 +38,11 @@ class RowNorm(Operation):
         settings = Settings(*arguments[3:])
         return is_small(arguments[0].numel(), math.prod(settings.shape)) and not settings.memory_efficient
 
+    def gains_when_compiled(self, *arguments: Any) -> bool:
+        """The compiler fuses RMS norm with a residual sum so well that it leads until rows get wide."""
+        settings = Settings(*arguments[3:])
+        return settings.centred or settings.memory_efficient or math.prod(settings.shape) > 8192
+
     def is_lean(self, *arguments: Any) -> bool:
         return Settings(*arguments[3:]).memory_efficient and arguments[0].numel() > 0
 
