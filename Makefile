@@ -15,7 +15,7 @@ CLIENT_STAMPS := $(patsubst tests/clients/requirements/%.txt,$(CLIENTS)/%.done,$
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
 RESULTS := benchmarks/results
-MORE_BENCHMARKS := batch_norm_shapes optimizer_lists compiled layers bfloat16_steps rnn first_step step_overhead
+MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
 
 .PHONY: demo test test-clients lint bench bench-clients
 
@@ -37,18 +37,18 @@ lint: $(STAMPS)/lint
 # A script that exits with 1 has missed a target or lost to a peer, and the others still run.
 bench: $(STAMPS)/bench
 	mkdir -p $(RESULTS)
-	$(PYTHON) benchmarks/speed.py $(RESULTS)/speed.json $(ARGS)
+	$(PYTHON) -m benchmarks.ops.speed $(RESULTS)/speed.json $(ARGS)
 ifndef ARGS
-	-$(PYTHON) benchmarks/whole_steps.py $(RESULTS)/steps.json
-	-$(PYTHON) benchmarks/norm_widths.py $(RESULTS)/widths.json
-	-$(PYTHON) benchmarks/other_shapes.py $(RESULTS)/shapes.json
-	-for name in $(MORE_BENCHMARKS); do $(PYTHON) benchmarks/$$name.py | tee $(RESULTS)/$$name.txt; done
-	$(PYTHON) benchmarks/charts.py $(RESULTS)
+	-$(PYTHON) -m benchmarks.training.whole_steps $(RESULTS)/steps.json
+	-$(PYTHON) -m benchmarks.ops.norm_widths $(RESULTS)/widths.json
+	-$(PYTHON) -m benchmarks.ops.other_shapes $(RESULTS)/shapes.json
+	-for name in $(MORE_BENCHMARKS); do $(PYTHON) -m benchmarks.$$name | tee $(RESULTS)/$$name.txt; done
+	$(PYTHON) -m benchmarks.tools.charts $(RESULTS)
 endif
-	$(PYTHON) benchmarks/check.py $(RESULTS)/speed.json
+	$(PYTHON) -m benchmarks.ops.check $(RESULTS)/speed.json
 
 bench-clients: $(STAMPS)/demo $(CLIENTS)/megatron.done $(CLIENTS)/transformers.done
-	APEX_CLIENTS=$(CLIENTS) $(PYTHON) benchmarks/clients.py $(ARGS)
+	APEX_CLIENTS=$(CLIENTS) $(PYTHON) -m benchmarks.training.clients $(ARGS)
 
 .venv/bin/python:
 	python3 -m venv .venv

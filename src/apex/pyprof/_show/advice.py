@@ -1,4 +1,4 @@
-"""Hints, each with the measured time that it could save a part of. benchmarks/pyprof_advice.py measures their gains."""
+"""Hints, each with the measured time that it could save a part of. A benchmark measures their gains."""
 
 import textwrap
 from collections.abc import Callable

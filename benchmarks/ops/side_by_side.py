@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 
-import speed
+from benchmarks.ops import speed
 
 IMPLEMENTATIONS = "apex,torch,compile" + (",liger" if importlib.util.find_spec("liger_kernel") else "")
 

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time one optimizer step on bert-large in each storage mode, beside PyTorch and whichever peers are installed.
 
-python bfloat16_steps.py [REGEX]
+python -m benchmarks.ops.bfloat16_steps [REGEX]
 """
 
 import gc
@@ -12,7 +11,8 @@ import sys
 import torch
 
 from apex.optimizers import FusedAdam, FusedLAMB
-from speed import measure, parameter_shapes
+from benchmarks.harness.models import parameter_shapes
+from benchmarks.harness.timing import measure
 
 BF16, FP32 = torch.bfloat16, torch.float32
 RULE = {"lr": 1e-4, "weight_decay": 0.01}

@@ -1,7 +1,8 @@
-#!/usr/bin/env python3
 """Time whole training steps of unmodified libraries on a GPU, without apex and with: `make bench-clients`.
 
-python clients.py [REGEX] [--layers N]      with APEX_CLIENTS naming the folder in which the clients are installed
+python -m benchmarks.training.clients [REGEX] [--layers N]
+
+APEX_CLIENTS names the folder in which the clients are installed.
 
 The programs are those of tests/clients, at full size. Each case has a process of its own. They start together,
 and then have the GPU in turn.
@@ -18,7 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 from clients import environment
 
 WARM_UP, ROUNDS, STEPS = 3, 5, 2

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time the permutation search, and semi-structured inference beside dense, on a GPU.
 
-python sparsity.py [published] [resnet50] [inference]
+python -m benchmarks.tools.sparsity [published] [resnet50] [inference]
 
 `resnet50` needs torchvision. Its weights are those of a fresh model.
 """
@@ -17,7 +16,7 @@ from torch import nn
 from apex.contrib.sparsity import ASP, to_semi_structured
 from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.permutation_search_kernels import accelerated_search_for_good_permutation, sum_after_2_to_4
-from speed import measure
+from benchmarks.harness.timing import measure
 
 # Columns in a group, escapes, and the magnitude that NVIDIA Apex publishes for them.
 PUBLISHED = [(8, 0, 2919.757), (8, 100, 2919.758), (12, 0, 2921.947)]

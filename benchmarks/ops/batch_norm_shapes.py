@@ -1,4 +1,6 @@
-"""SyncBatchNorm in one process beside torch.nn's layers, forward and backward: python batch_norm_shapes.py [REGEX]
+"""SyncBatchNorm in one process beside torch.nn's layers, forward and backward.
+
+    python -m benchmarks.ops.batch_norm_shapes [REGEX]
 
 Prints microseconds, as device / loop. The floor is two passes each way at the card's copy bandwidth.
 """
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 from apex.parallel import SyncBatchNorm
-from speed import both_ways, measure
+from benchmarks.harness.timing import both_ways, measure
 
 RESNET_50 = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28), (256, 28), (256, 14), (1024, 14)]
 RESNET_50 += [(512, 14), (512, 7), (2048, 7)]

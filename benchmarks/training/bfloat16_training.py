@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
 """Train the example's GPT in each of FusedAdam's storage modes, and with PyTorch's AdamW in float32 and bfloat16.
 
-python bfloat16_training.py OUT.json [--only REGEX] [--steps N] [--seeds N]
-python bfloat16_training.py IN.json... --plot OUT.png
+python -m benchmarks.training.bfloat16_training OUT.json [--only REGEX] [--steps N] [--seeds N]
+python -m benchmarks.training.bfloat16_training IN.json... --plot OUT.png
 """
 
 import argparse
@@ -17,7 +16,7 @@ import torch
 
 from apex.optimizers import FusedAdam
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import train_gpt
 
 BF16, FP32 = torch.bfloat16, torch.float32

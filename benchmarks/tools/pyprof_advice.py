@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Take each of pyprof's hints, and time the result on a GPU.
 
-    python pyprof_advice.py [gpt] [hints]
+    python -m benchmarks.tools.pyprof_advice [gpt] [hints]
 
 `gpt` profiles examples/profile_gpt.py, makes the first change that the advice names, and asks again.
 `hints` has a small program for each hint, before and after. Times are milliseconds a step, without the profiler.
@@ -28,7 +27,7 @@ from apex.pyprof._read import load
 from apex.pyprof._show.advice import hints
 from apex.pyprof._show.roofline import Roofline
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from profile_gpt import as_graph, milliseconds_per_step, training_step
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time the attention layers and the weight gradient beside PyTorch's own way, on a GPU.
 
-    python layers.py [--only REGEX]
+    python -m benchmarks.ops.layers [--only REGEX]
 
 Times are microseconds, as in speed.py; attention is timed forward and backward. The exit status is 1 if ours is slower
 in a loop.
@@ -17,8 +16,8 @@ import torch.nn.functional as F
 
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.multihead_attn import EncdecMultiheadAttn, SelfMultiheadAttn
+from benchmarks.harness.timing import FP16, both_ways, measure, randn
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
-from speed import FP16, both_ways, measure, randn
 
 HEADS, HEAD_SIZE, DROPOUT = 16, 64, 0.1
 WIDTH = HEADS * HEAD_SIZE

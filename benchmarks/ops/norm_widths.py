@@ -1,15 +1,14 @@
-#!/usr/bin/env python3
 """Device time of the row norms, forward and backward, beside their peers at many widths. Exits with 1 if one is ahead.
 
-python norm_widths.py OUT.json [--widths 64,1001] [--with apex,torch,compile,liger]
+python -m benchmarks.ops.norm_widths OUT.json [--widths 64,1001] [--with apex,torch,compile,liger]
 """
 
 import argparse
 import json
 import sys
 
-import speed
-from side_by_side import IMPLEMENTATIONS, device_times
+from benchmarks.ops import speed
+from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
 
 WIDTHS = "64,100,129,256,384,768,1001,1024,2560,4096,4097,5120,8192,12288,16384,20001,24576,32768,46336,65536"
 ELEMENTS = 2**26

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Device time on shapes unlike those of speed.py: narrow, odd, huge, few rows. Exits with 1 if a peer is ahead.
 
-python other_shapes.py OUT.json [--only REGEX] [--with apex,torch,compile,liger]
+python -m benchmarks.ops.other_shapes OUT.json [--only REGEX] [--with apex,torch,compile,liger]
 """
 
 import argparse
@@ -9,7 +8,7 @@ import json
 import re
 import sys
 
-from side_by_side import IMPLEMENTATIONS, device_times
+from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
 
 SHAPES = {
     "norm": [

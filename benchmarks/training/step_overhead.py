@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """What a mixed-precision step costs the host besides forward and backward, and the calls of ours that it makes.
 
 The parameters have BERT-base's number and tiny sizes, so that a GPU is never the limit.

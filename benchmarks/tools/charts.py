@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""Draws the charts of docs/benchmarks.md: python charts.py FOLDER
+"""Draws the charts of docs/benchmarks.md: python -m benchmarks.tools.charts FOLDER
 
 FOLDER holds speed.json, steps.json and widths.json, as `make bench` leaves them, and receives the images.
 """
@@ -92,7 +91,7 @@ def norm_widths(table):
 
 def main(folder):
     speed, steps, widths = (json.loads((folder / f"{name}.json").read_text()) for name in ("speed", "steps", "widths"))
-    nvidia = json.loads(Path(__file__).with_name("h100-nvidia-apex.json").read_text())
+    nvidia = json.loads((Path(__file__).parents[1] / "h100-nvidia-apex.json").read_text())
     whole_steps(steps).savefig(folder / "whole_steps.png", dpi=100)
     operations(speed["cases"], nvidia["cases"]).savefig(folder / "operations.png", dpi=100)
     norm_widths(widths).savefig(folder / "norm_widths.png", dpi=100)

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time `python -m apex.pyprof.prof` on traces of growing size, and take its peak memory.
 
-    python pyprof_scale.py [--trace FILE] [--events N ...]
+    python -m benchmarks.tools.pyprof_scale [--trace FILE] [--events N ...]
 
 The traces repeat a real one, by default the H100 trace of the tests. Each run reads the trace and writes the table of
 all kernels, the advice and the report. The original's run is nearly all imports. The last two columns are the cost of
@@ -19,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-SAMPLE = Path(__file__).parents[1] / "tests" / "data" / "h100-trace-1.json.gz"
+SAMPLE = Path(__file__).parents[2] / "tests" / "data" / "h100-trace-1.json.gz"
 ID_STEP = 10**7
 
 

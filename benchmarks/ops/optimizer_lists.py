@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """How an optimizer step scales with the number of tensors on a GPU, and FusedAdam beside PyTorch's on the CPU."""
 
 import statistics
@@ -7,7 +6,8 @@ import time
 import torch
 
 from apex.optimizers import FusedAdam, FusedLAMB
-from speed import measure, transformer_shapes
+from benchmarks.harness.models import transformer_shapes
+from benchmarks.harness.timing import measure
 
 
 def parameters(shapes, device):

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Every recipe of train_step.py beside PyTorch's, held against the targets. Exits with 1 if one is missed.
 
-    python whole_steps.py OUT.json [REGEX]
+    python -m benchmarks.training.whole_steps OUT.json [REGEX]
 
 Each run is a process of its own. They start up side by side, and then take turns on the GPU.
 """

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """What each operation costs in compiling at its first use, and whether new batch sizes and lengths compile again.
 
-python first_step.py [REGEX]
+python -m benchmarks.ops.first_step [REGEX]
 """
 
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-import speed
+from benchmarks.ops import speed
 
 # Each takes a batch size and a sequence length.
 OPERATIONS = {

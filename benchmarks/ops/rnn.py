@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Time apex.RNN's LSTM beside nn.LSTM, forward and backward, on a GPU.
 
-    python rnn.py
+    python -m benchmarks.ops.rnn
 
 Times are microseconds in a loop, as in speed.py. The exit status is 1 if ours takes over 1.1 times as long.
 """
@@ -11,7 +10,7 @@ import sys
 import torch
 
 import apex.RNN
-from speed import FP16, both_ways, measure, randn
+from benchmarks.harness.timing import FP16, both_ways, measure, randn
 
 SHAPES = [(35, 20, 256, 2), (70, 64, 1024, 3), (128, 128, 2048, 1), (1, 16, 1024, 2)]  # steps, batch, width, layers
 

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Device time under torch.compile, forward and backward: our kernels, and what the compiler makes of the twins.
 
-    python compiled.py [REGEX]
+    python -m benchmarks.ops.compiled [REGEX]
 
 Each operation is timed alone, and in a block with the neighbours that the compiler could fuse it with.
 """
@@ -18,8 +17,8 @@ from apex.contrib.group_norm import GroupNorm
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.transformer.functional import fused_apply_rotary_pos_emb, fused_softmax
-from side_by_side import device_times
-from speed import BF16, both_ways, randn
+from benchmarks.harness.timing import BF16, both_ways, randn
+from benchmarks.ops.side_by_side import device_times
 
 BACKENDS = ("triton", "torch")
 

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Our DDP against PyTorch's on gloo, and the sharded optimizers' memory on each rank.
 
-torchrun --nproc-per-node 4 benchmarks/data_parallel.py
+torchrun --nproc-per-node 4 -m benchmarks.training.data_parallel
 """
 
 import copy
