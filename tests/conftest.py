@@ -34,6 +34,7 @@ TIERS = {
     "interpreter": ("cpu", "triton"),
     "gpu-twin": ("cuda", "torch"),
     "gpu": ("cuda", "triton"),
+    "gpu-default": ("cuda", ""),  # the routing that users get
 }
 KERNEL_TIERS = ["gpu"] if HAS_GPU else ["interpreter"] if HAS_TRITON else []
 TWIN_TIERS = ["twin", "gpu-twin"] if HAS_GPU else ["twin"]
@@ -45,7 +46,7 @@ def enter(tier, monkeypatch):
     return torch.device("cuda", 0) if kind == "cuda" else torch.device(kind)
 
 
-@pytest.fixture(params=TWIN_TIERS + KERNEL_TIERS)
+@pytest.fixture(params=TWIN_TIERS + KERNEL_TIERS + ["gpu-default"] * HAS_GPU)
 def device(request, monkeypatch):
     """Runs a test once on every path that this machine has."""
     return enter(request.param, monkeypatch)
