@@ -60,4 +60,4 @@ for name in {sorted({*PUBLIC_MODULES, *TOP_LEVEL_MODULES})!r} * 2:
 def test_the_values_of_the_switch(value, is_off, monkeypatch):
     monkeypatch.setenv("APEX_DISABLE", value)
     with pytest.raises(ModuleNotFoundError, match="APEX_DISABLE is") if is_off else contextlib.nullcontext():
-        runpy.run_path(str(ROOT / "src" / "apex" / "_switch.py"))
+        runpy.run_path(str(ROOT / "src" / "apex" / "_runtime" / "switch.py"))

@@ -105,6 +105,7 @@ def test_only_a_long_search_shows_progress(monkeypatch, capsys):
 def test_progress_names_the_part_and_stops_where_the_work_failed(monkeypatch, capsys):
     monkeypatch.setattr(_progress, "_PATIENCE", 0)
     monkeypatch.setattr(_progress, "_PAUSE", 0)
+    monkeypatch.setattr("tqdm.tqdm.monitor", None)  # another library may have started one
     with pytest.raises(KeyError), _progress.Progress(True) as progress:
         progress.begin_part(0.5, 0.2, "layer.weight")
         progress(0.5)

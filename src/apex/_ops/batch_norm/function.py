@@ -12,7 +12,7 @@ from apex._ops.batch_norm.route import Route, Settings, check, route_for, run
 from apex._ops.batch_norm.twin import batch_norm_torch
 from apex._runtime.autograd import fresh, use_backward_kernel
 from apex._runtime.gate import PLAIN_TYPES, backend
-from apex._runtime.torch_private import bare_apply, is_plain_eager
+from apex._runtime.torch_private import bare_apply, is_plain_eager, materialised
 
 _PLAIN = frozenset((*PLAIN_TYPES, type(None)))
 _NO_BUFFERS = (None, None, None, None)
@@ -47,6 +47,8 @@ def batch_norm(
     running = (running_mean, running_var, batches, momentum)
     if is_plain_eager() and _PLAIN.issuperset(map(type, tensors)):
         route, apply = route_for(options, backend(), *tensors), _bare_apply
+        if not route.on_kernel:
+            x, weight, bias = materialised(x), *[None if p is None else materialised(p) for p in (weight, bias)]
         x = x.contiguous(memory_format=route.layout)
     else:
         route, apply = Route(Settings(*options), torch.contiguous_format, False, False), _Normalise.apply

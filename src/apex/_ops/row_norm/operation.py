@@ -41,7 +41,7 @@ class RowNorm(Operation):
     def gains_when_compiled(self, *arguments: Any) -> bool:
         """The compiler fuses RMS norm with a residual sum so well that it leads until rows get wide."""
         settings = Settings(*arguments[3:])
-        return settings.centred or settings.memory_efficient or math.prod(settings.shape) > 8192
+        return settings.centred or settings.memory_efficient or math.prod(settings.shape) >= 8192
 
     def is_lean(self, *arguments: Any) -> bool:
         return Settings(*arguments[3:]).memory_efficient and arguments[0].numel() > 0
