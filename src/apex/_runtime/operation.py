@@ -13,7 +13,7 @@ from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
 from apex._runtime.torch_private import bare_apply, is_plain_eager, is_plainly_compiled
 
-# Elements. Below this, calling an operator takes the host longer than the GPU needs for the whole operation.
+# Elements. An estimate of where an operator begins to repay the host time of calling it.
 LEAST_COMPILED = 2**22
 
 
