@@ -1,9 +1,12 @@
 """Each declared operation under torch.compile and export, and as registered operators."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from apex._ops.catalogue import OPERATIONS
 from apex._ops.cross_entropy import cross_entropy
 from apex._ops.focal_loss import focal_loss
 from apex._ops.group_norm.operation import GROUP_NORM
@@ -24,36 +27,16 @@ def labels(x):
     return torch.arange(x.shape[0], device=x.device)
 
 
-# For each: its arguments, from an input of shape (rows, 24), and a call of its public Function with them.
-CASES = {
-    cross_entropy: (lambda x: (x, labels(x), 0.1, 0), lambda *a: SoftmaxCrossEntropyLoss.apply(*a)),
-    focal_loss: (lambda x: (x, labels(x), x.new_full((1,), 3), 20, 0.25, 2.0, 0.1), lambda *a: FocalLoss.apply(*a)),
-    scaled_softmax: (
-        lambda x: (x[None, None], x[None, None] > 1, 0.5, False),
-        lambda *a: ScaledMaskedSoftmax.apply(*a[:3]),
-    ),
-    ROW_NORM: (
-        lambda x: (x, x[0] + 1, None, ((24,), 1e-5, False)),
-        lambda x, weight, *_: FusedRMSNormAffineFunction.apply(x, weight, (24,), 1e-5),
-    ),
-    GROUP_NORM: (
-        lambda x: (x.reshape(-1, 4, 6).mT, x[0, :6], x[1, :6], 2, 1e-5, True, False),
-        lambda x, weight, bias, *_: torch_group_norm(x, 2, weight, bias, 1e-5, "silu"),
-    ),
-    ROPE: (
-        lambda x: (
-            x.reshape(-1, 3, 1, 8),
-            x.detach()[:, None, None, :8],
-            *[None] * 3,
-            "sequences",
-            True,
-            (0, 0),
-            False,
-        ),
-        lambda x, angles, *_: FusedRoPEFunc.apply(x, angles, True),
-    ),
+# Calls of public Functions, with the arguments of the operation's example.
+PUBLIC = {
+    cross_entropy: lambda *a: SoftmaxCrossEntropyLoss.apply(*a),
+    focal_loss: lambda *a: FocalLoss.apply(*a),
+    scaled_softmax: lambda *a: ScaledMaskedSoftmax.apply(*a[:3]),
+    ROW_NORM: lambda x, weight, *_: FusedRMSNormAffineFunction.apply(x, weight, (24,), 1e-5),
+    GROUP_NORM: lambda x, weight, bias, *_: torch_group_norm(x, 2, weight, bias, 1e-5, "silu"),
+    ROPE: lambda x, angles, *_: FusedRoPEFunc.apply(x, angles, True),
 }
-each = pytest.mark.parametrize("operation", CASES, ids=lambda operation: operation.name)
+each = pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +45,17 @@ def nothing_compiled():
 
 
 def twin(operation, arguments):
-    return operation.twin(*arguments[: operation.tensors], *operation.check(*arguments))
+    found = operation.twin(*arguments[: operation.tensors], *operation.check(*arguments))
+    return joined(found[: operation.flowing]) if operation.shown > 1 else found
+
+
+def called(operation, arguments):
+    found = operation.outputs(arguments)
+    return joined(found[: operation.flowing]) if operation.shown > 1 else found[0]
+
+
+def joined(outputs):
+    return torch.cat([output.flatten() for output in outputs if output is not None])
 
 
 def both_ways(function, rows, device):
@@ -72,32 +65,35 @@ def both_ways(function, rows, device):
     return y, *torch.autograd.grad(y, x, torch.randn_like(y))
 
 
-def test_every_operation_has_a_case():
-    assert set(map(type, CASES)) == set(Operation.__subclasses__())
+def test_every_operation_is_listed():
+    assert set(map(type, OPERATIONS)) == set(Operation.__subclasses__())
 
 
 @each
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_opcheck(operation, dtype, kernel_device):
     x = torch.randn(24, 5, device=kernel_device, dtype=dtype).T
-    arguments, count = CASES[operation][0](x), operation.differentiable
+    arguments, count = operation.example(x), operation.differentiable
     tensors, options = arguments[: operation.tensors], tuple(operation.check(*arguments))
     leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors[:count]]
     torch.library.opcheck(operation.forward_operator.operator, (*leaves, *tensors[count:], *options))
     results, wanted = operation.forward(*tensors, *options), [[True] * count] if count > 1 else []
     kept = operation.kept(tensors, results, options)
-    torch.library.opcheck(
-        operation.backward_operator.operator, (torch.randn_like(results[0]), *kept, *options, *wanted)
-    )
+    grads = [None if result is None else torch.randn_like(result) for result in results[: operation.flowing]]
+    torch.library.opcheck(operation.backward_operator.operator, (*grads, *kept, *options, *wanted))
 
 
-@each
-@pytest.mark.parametrize("way", ["called", "public Function", "checkpointed"])
+@pytest.mark.parametrize(
+    ("operation", "way"),
+    [*itertools.product(OPERATIONS, ["called", "checkpointed"]), *itertools.product(PUBLIC, ["public Function"])],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, kernel_device, launches):
-    arguments, public = CASES[operation]
+    arguments = operation.example
 
     def call(x):
-        return (public if way == "public Function" else operation)(*arguments(x * 2))
+        given = arguments(x * 2)
+        return PUBLIC[operation](*given) if way == "public Function" else called(operation, given)
 
     function = (lambda x: checkpoint(call, x, use_reentrant=False)) if way == "checkpointed" else call
     backend = "inductor" if kernel_device.type == "cuda" else "aot_eager"
@@ -113,8 +109,8 @@ def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, k
 
 @each
 def test_in_the_compilers_cuda_graphs(operation, gpu):
-    arguments = CASES[operation][0]
-    compiled = torch.compile(lambda x: operation(*arguments(x * 2)), fullgraph=True, mode="reduce-overhead")
+    arguments = operation.example
+    compiled = torch.compile(lambda x: called(operation, arguments(x * 2)), fullgraph=True, mode="reduce-overhead")
     for _ in range(12):
         x = torch.randn(5, 24, device=gpu, requires_grad=True)
         found = [(y := compiled(x)).clone(), torch.autograd.grad(y.square().sum(), x)[0].clone()]
@@ -126,11 +122,11 @@ def test_in_the_compilers_cuda_graphs(operation, gpu):
 @each
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_sees_only_standard_operators(operation, strict, kernel_device):
-    arguments = CASES[operation][0]
+    arguments = operation.example
 
     class Model(torch.nn.Module):
         def forward(self, x):
-            return operation(*arguments(x))
+            return called(operation, arguments(x))
 
     x = torch.randn(5, 24, device=kernel_device)
     program = torch.export.export(Model(), (x,), strict=strict)
@@ -140,8 +136,8 @@ def test_export_sees_only_standard_operators(operation, strict, kernel_device):
 
 @each
 def test_a_transform_inside_compiled_code_takes_the_twin(operation, kernel_device):
-    arguments = CASES[operation][0]
-    gradient = torch.func.grad(lambda x: operation(*arguments(x)).square().sum())
+    arguments = operation.example
+    gradient = torch.func.grad(lambda x: called(operation, arguments(x)).square().sum())
     x = torch.randn(5, 24, device=kernel_device)
     assert_close(torch.compile(gradient, fullgraph=True, backend="aot_eager")(x), gradient(x))
 

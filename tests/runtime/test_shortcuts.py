@@ -35,7 +35,13 @@ torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize(
-    "path", ["torch._C._dynamo.guards.TensorGuards", "torch._C._dynamo.guards._empty_strided_cuda", "os.environ._data"]
+    "path",
+    [
+        "torch._C._dynamo.guards.TensorGuards",
+        "torch._C._dynamo.guards._empty_strided_cuda",
+        "torch._C._autograd._get_current_graph_task_keep_graph",
+        "os.environ._data",
+    ],
 )
 def test_training_without(path):
     pytest.importorskip("triton")

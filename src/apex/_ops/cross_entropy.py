@@ -21,6 +21,9 @@ class CrossEntropy(Operation):
 
     name, tensors = "cross_entropy", 2
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x, torch.arange(x.shape[0], device=x.device), 0.1, 0
+
     def gains_when_compiled(self, *arguments: Any) -> bool:
         """For other widths the compiler pads the products around the loss, and fuses that into the twin."""
         return arguments[0].shape[1] % 8 == 0

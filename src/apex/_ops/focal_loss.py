@@ -19,6 +19,9 @@ class FocalLoss(Operation):
 
     name, tensors = "focal_loss", 3
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x, torch.arange(x.shape[0], device=x.device), x.new_full((1,), 3), x.shape[1] - 4, 0.25, 2.0, 0.1
+
     def check(
         self,
         logits: Tensor,

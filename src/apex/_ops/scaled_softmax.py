@@ -24,6 +24,9 @@ class ScaledSoftmax(Operation):
     def is_lean(self, *arguments: Any) -> bool:
         return True
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x[None, None], x[None, None] > 1, 0.5, False
+
     def check(self, x: Tensor, mask: Tensor | None, scale: Scale, causal: bool) -> tuple[Scale, bool]:
         _check(x, mask, causal)
         return scale if isinstance(scale, Tensor) and (scale.is_meta or not is_plain_eager()) else float(scale), causal

@@ -15,15 +15,21 @@ def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
 
 
 def gradients_through(
-    twin: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
+    twin: Callable[..., Any], inputs: Sequence[Tensor | None], grad: Any
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `twin(*inputs)`, themselves differentiable. An input that is None gets None."""
+    """The gradients of `twin(*inputs)`, themselves differentiable. An input that is None gets None.
 
-    def of_tensors(*tensors: Tensor) -> Tensor:
+    If the twin returns a tuple, `grad` is a tuple for its leading results, with None for those that have no gradient.
+    """
+    is_several = isinstance(grad, tuple)
+
+    def of_tensors(*tensors: Tensor) -> Any:
         given = iter(tensors)
-        return twin(*[None if tensor is None else next(given) for tensor in inputs])
+        results = twin(*[None if tensor is None else next(given) for tensor in inputs])
+        return [result for result, one in zip(results, grad) if one is not None] if is_several else results
 
-    found = iter(torch.func.vjp(of_tensors, *[tensor for tensor in inputs if tensor is not None])[1](grad))
+    pull_back = torch.func.vjp(of_tensors, *[tensor for tensor in inputs if tensor is not None])[1]
+    found = iter(pull_back([one for one in grad if one is not None] if is_several else grad))
     return tuple(None if tensor is None else next(found) for tensor in inputs)
 
 

@@ -1,6 +1,7 @@
 """The wiring of an operation: its checks, choice of path, autograd node and registered operators."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +13,7 @@ from apex._runtime.autograd import fresh, use_backward_kernel
 from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
 from apex._runtime.torch_private import bare_apply, is_plain_eager, is_plainly_compiled
+from apex._runtime.torch_private.shortcuts import is_graph_retained
 
 # Elements. An estimate of where an operator begins to repay the host time of calling it.
 LEAST_COMPILED = 2**22
@@ -46,22 +48,33 @@ class Operation:
     tensors: ClassVar[int]
     # How many of them get gradients. If several, `backward` is also told which are wanted, after the options.
     differentiable: ClassVar[int] = 1
+    # How many of the results the caller gets. If several, `twin` returns them as a tuple.
+    shown: ClassVar[int] = 1
+    # How many of those are differentiable. If several, each `backward` starts with a gradient, or None, for each.
+    flowing: ClassVar[int] = 1
+    # Whether torch.compile gets an operator on every device, because it would unroll a loop of the twin.
+    # The operator chooses between the kernels and the lean twins, so `backward_twin` is told which are wanted too.
+    is_opaque: ClassVar[bool] = False
 
+    # Arguments made of `x`, which is (rows, width) with at least 4 rows and a width that is a multiple of 8.
+    example: Callable[[Tensor], tuple[Any, ...]]
     check: Callable[..., tuple[Any, ...]]  # raises, or returns the options as plain values
-    twin: Callable[..., Tensor]  # differentiable to any order, and traceable
-    forward: Callable[..., Results]  # on the kernels: the output, then what else backward needs
+    twin: Callable[..., Any]  # differentiable to any order, and traceable
+    forward: Callable[..., Results]  # on the kernels: the outputs, then what else backward needs
     forward_shapes: Callable[..., Results]  # the same, empty
     backward: Callable[..., Results]  # on the kernels: the gradients, from (gradient, *kept, *options)
     backward_shapes: Callable[..., Results]
     backward_twin: Callable[..., Results]  # differentiable, if gradients are enabled
+    # In the place of `backward`, when no other can follow. It may overwrite or return results that were not shown.
+    backward_once: Callable[..., Results] | None = None
 
     def forward_twin(self, *arguments: Any) -> Results:
         """`forward` without kernels."""
-        return (self.twin(*arguments),)
+        return self._twin_outputs(*arguments)
 
     def kept(self, tensors: Sequence[Any], results: Results, options: tuple[Any, ...]) -> Results:
         """What backward is given."""
-        return (*tensors, *results[1:])
+        return (*tensors, *results[self.flowing :])
 
     def suits_kernels(self, *arguments: Any) -> bool:
         return arguments[0].numel() > 0
@@ -76,7 +89,7 @@ class Operation:
 
     def is_lean(self, *arguments: Any) -> bool:
         """Whether eager code without kernels takes `forward_twin` and `backward_twin`, to keep less than `twin`."""
-        return False
+        return self.is_opaque
 
     def exposes_last(self, *options: Any) -> bool:
         """Whether the last result is an output too. `backward_twin` gets its gradient, if any, as `of_last`."""
@@ -85,9 +98,13 @@ class Operation:
     def __init__(self) -> None:
         self._route_for = remembered(self._lasting_route)
         self._apply = bare_apply(self._autograd_function())
-        self.forward_operator = Registered(f"{self.name}_forward", self.forward, self.forward_shapes)
-        self.backward_operator = Registered(f"{self.name}_backward", self.backward, self.backward_shapes)
-        self.forward_operator.differentiate(self._save_for_operator, self._backward_of_operator)
+        forward, backward = self.forward, self.backward
+        if self.is_opaque:
+            forward = _either(forward, self.forward_twin, self.suits_kernels)
+            backward = _either(backward, self.backward_twin, lambda *_: True)
+        self.forward_operator = Registered(f"{self.name}_forward", forward, self.forward_shapes)
+        self.backward_operator = Registered(f"{self.name}_backward", backward, self.backward_shapes)
+        self.forward_operator.differentiate(self.flowing, self._save_for_operator, self._backward_of_operator)
         self._all_wanted = ((True,) * self.differentiable,) if self.differentiable > 1 else ()
 
     def __call__(self, *arguments: Any) -> Tensor:
@@ -95,17 +112,19 @@ class Operation:
         return self.outputs(arguments)[0]
 
     def outputs(self, arguments: tuple[Any, ...]) -> Any:
-        """A sequence that starts with the output. On the kernels, it ends with the last result if that is exposed."""
+        """A sequence that starts with the outputs. On the kernels, it ends with the last result if that is exposed."""
         tensors = arguments[: self.tensors]
         route = (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
         path, options, exposes_last = route
         if path is _TWIN:
-            return (self.twin(*tensors, *options),)
+            return self._twin_outputs(*tensors, *options)
         if path is _OPERATOR:
             return self.forward_operator(*tensors, *options)
         if not torch.is_grad_enabled():
-            return self.forward(*tensors, *options) if path is _KERNEL else (self.twin(*tensors, *options),)
-        return self._apply(*tensors, route) if exposes_last else (self._apply(*tensors, route),)
+            if path is _KERNEL:
+                return self.forward(*tensors, *options)
+            return (self.forward_twin if self.is_opaque else self._twin_outputs)(*tensors, *options)
+        return self._apply(*tensors, route) if exposes_last or self.shown > 1 else (self._apply(*tensors, route),)
 
     def forward_into(self, ctx: Any, *arguments: Any) -> Tensor:
         """The body of the `forward` of a public Function."""
@@ -113,12 +132,20 @@ class Operation:
 
     def backward_from(self, ctx: Any, grad: Tensor, wanted: tuple[Any, ...] | None = None) -> Results:
         """The body of its `backward`: the gradients of the differentiable tensors."""
+        return self._backward(ctx, (grad,), grad, wanted or self._all_wanted)
+
+    def _backward(self, ctx: Any, grads: Sequence[Any], some: Tensor, wanted: tuple[Any, ...]) -> Results:
         kept, (path, options, _) = ctx.saved_tensors, ctx.route
-        if path is _KERNEL and use_backward_kernel(grad):
-            return self.backward(grad, *kept, *options, *(wanted or self._all_wanted))
+        if path is _KERNEL and use_backward_kernel(some, *grads[1:]):
+            if self.backward_once and not is_graph_retained():
+                return self.backward_once(*grads, *kept, *options, *wanted)
+            return self.backward(*grads, *kept, *options, *wanted)
         if path is _OPERATOR and not torch.is_grad_enabled():
-            return self.backward_operator(grad, *kept, *options, *(wanted or self._all_wanted))
-        return self.backward_twin(grad, *kept, *options)
+            return self.backward_operator(*grads, *kept, *options, *wanted)
+        return self.backward_twin(*grads, *kept, *options, *(wanted if self.is_opaque else ()))
+
+    def _twin_outputs(self, *arguments: Any) -> Results:
+        return self.twin(*arguments) if self.shown > 1 else (self.twin(*arguments),)
 
     def _lasting_route(self, _backend: str, *arguments: Any) -> Route | None:
         """None if an option is given as a tensor, whose value is no part of a signature."""
@@ -135,12 +162,13 @@ class Operation:
             return self._compiled_path(tensors, arguments) if is_plainly_compiled() else _TWIN
         if self.suits_kernels(*arguments) and gate.use_kernel(*tensors, small=self.is_small(*arguments)):
             return _KERNEL
-        is_plain = all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
-        return _LEAN if is_plain and self.is_lean(*arguments) else _TWIN
+        return _LEAN if _are_plain(tensors) and self.is_lean(*arguments) else _TWIN
 
     def _compiled_path(self, tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> Path:
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but Dynamo has
 
+        if self.is_opaque:
+            return _OPERATOR if _are_plain(tensors) else _TWIN
         # A size that depends on the data is taken to be small.
         size = tensors[0].numel()
         if not (guard_or_false(size > 0) and self.suits_kernels(*arguments)):
@@ -164,19 +192,26 @@ class Operation:
     def _autograd_function(self) -> type:
         count, nothing = self.differentiable, (None,) * (self.tensors - self.differentiable + 1)
 
+        shown, flowing = self.shown, self.flowing
+
         def forward(ctx: Any, *arguments: Any) -> Any:
             results = self._forward_into(ctx, arguments[:-1], arguments[-1])
-            if not arguments[-1].exposes_last:
+            if shown == 1 and not arguments[-1].exposes_last:
                 return results[0]
             ctx.set_materialize_grads(False)
-            return results[0], results[-1]
+            if shown > flowing:
+                ctx.mark_non_differentiable(*[result for result in results[flowing:shown] if result is not None])
+            return tuple(results[:shown]) if shown > 1 else (results[0], results[-1])
 
-        def backward(ctx: Any, grad: Any, of_last: Tensor | None = None) -> tuple[Any, ...]:
-            if of_last is not None:
-                return *self.backward_twin(grad, *ctx.saved_tensors, *ctx.route.options, of_last=of_last), *nothing
-            if grad is None:
-                return (None,) * count + nothing
-            return *self.backward_from(ctx, grad, (ctx.needs_input_grad[:count],) if count > 1 else None), *nothing
+        def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            if len(grads) > shown and grads[-1] is not None:
+                found = self.backward_twin(grads[0], *ctx.saved_tensors, *ctx.route.options, of_last=grads[-1])
+                return *found, *nothing
+            for some in grads:
+                if some is not None:
+                    wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
+                    return *self._backward(ctx, grads[:flowing], some, wanted), *nothing
+            return (None,) * count + nothing
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(type(self).__name__, (torch.autograd.Function,), methods)
@@ -185,7 +220,22 @@ class Operation:
         ctx.route = Route(_OPERATOR, arguments[self.tensors :])
         ctx.save_for_backward(*self.kept(arguments[: self.tensors], results, ctx.route.options))
 
-    def _backward_of_operator(self, ctx: Any, grad: Tensor) -> Results:
+    def _backward_of_operator(self, ctx: Any, grads: Results) -> Results:
         count = self.differentiable
         wanted = tuple(needs is True for needs in ctx.needs_input_grad[:count])
-        return self.backward_from(ctx, grad, (wanted,) if count > 1 else None)
+        some = next(grad for grad in grads if grad is not None)
+        return self._backward(ctx, grads, some, (wanted,) if count > 1 else ())
+
+
+def _are_plain(tensors: Sequence[Any]) -> bool:
+    return all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
+
+
+def _either(on_kernels: Callable[..., Results], twin: Callable[..., Results], suits: Callable[..., bool]) -> Any:
+    @functools.wraps(on_kernels)
+    def run(*arguments: Any) -> Results:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        with torch.no_grad():
+            return (on_kernels if suits(*arguments) and gate.use_kernel(*tensors) else twin)(*arguments)
+
+    return run

@@ -14,7 +14,7 @@ _LIBRARY = torch.library.Library("apex", "FRAGMENT")
 
 
 class Registered:
-    """An operator returns only tensors, so it leaves out the results that are None, and a call puts them back."""
+    """An operator returns only distinct tensors, so it leaves out None and repeats, and a call puts them back."""
 
     def __init__(self, name: str, function: Callable[..., Results], shapes: Callable[..., Results]) -> None:
         def run(*arguments: Any) -> list[Tensor]:
@@ -30,23 +30,32 @@ class Registered:
     def __call__(self, *arguments: Any) -> Results:
         return self._with_gaps(self.operator(*arguments), arguments)
 
-    def differentiate(self, save: Callable[..., None], backward: Callable[[Any, Tensor], Results]) -> None:
-        """For the first result. `backward` gives the gradients of the leading arguments."""
+    def differentiate(self, flowing: int, save: Callable[..., None], backward: Callable[..., Results]) -> None:
+        """For the first `flowing` results. `backward` gives the gradients of the leading arguments."""
 
         def setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-            ctx.mark_non_differentiable(*output[1:])
-            save(ctx, inputs, self._with_gaps(output, inputs))
+            results = self._with_gaps(output, inputs)
+            ctx.exist = [result is not None for result in results[:flowing]]
+            ctx.mark_non_differentiable(*output[sum(ctx.exist) :])
+            ctx.set_materialize_grads(flowing == 1)
+            save(ctx, inputs, results)
 
         def gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-            found = backward(ctx, grads[0])
+            given = iter(grads)
+            found = backward(ctx, [next(given) if exists else None for exists in ctx.exist])
             return *found, *tree_map(lambda _: None, ctx.needs_input_grad[len(found) :])
 
         torch.library.register_autograd(self.operator, gradients, setup_context=setup, lib=_LIBRARY)
 
     def _with_gaps(self, results: list[Tensor], arguments: Sequence[Any]) -> Results:
-        found = iter(results)
-        return [None if empty is None else next(found) for empty in self._shapes(*arguments)]
+        shapes = self._shapes(*arguments)
+        pairs = list(zip(_present(shapes), results))
+        return [None if empty is None else next(real for other, real in pairs if other is empty) for empty in shapes]
 
 
 def _present(results: Results) -> list[Tensor]:
-    return [result for result in results if result is not None]
+    return [
+        result
+        for i, result in enumerate(results)
+        if result is not None and not any(result is earlier for earlier in results[:i])
+    ]

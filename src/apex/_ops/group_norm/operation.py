@@ -22,6 +22,9 @@ class GroupNorm(Operation):
 
     name, tensors, differentiable = "group_norm", 3, 3
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x.unflatten(1, (-1, 8)).mT, x[0, :8], x[1, :8], 2, 1e-5, True, False
+
     def check(
         self, x: Tensor, weight: Any, bias: Any, groups: int, eps: float, silu: bool, with_moments: bool
     ) -> tuple[Any, ...]:

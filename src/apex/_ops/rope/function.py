@@ -18,6 +18,9 @@ class Rope(Operation):
 
     name, tensors = "rope", 5
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x.unflatten(1, (-1, 1, 8)), x.detach()[:, None, None, :8], *[None] * 3, "sequences", True, (0, 0), False
+
     def check(self, *arguments: Any) -> tuple[Any, ...]:
         """Making the layout has checked the tensors."""
         return arguments[5:]

@@ -30,6 +30,9 @@ class RowNorm(Operation):
 
     name, tensors, differentiable = "row_norm", 3, 3
 
+    def example(self, x: Tensor) -> tuple[Any, ...]:
+        return x, x[0] + 1, None, ((int(x.shape[1]),), 1e-5, False)
+
     def check(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Any, *_: Any) -> Settings:
         """The `options` are those of `settle`. The rest only joins the signature."""
         return settle(x, weight, bias, *options)

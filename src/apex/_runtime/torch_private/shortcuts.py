@@ -33,6 +33,9 @@ _current_gpu = _find("_C._cuda_getDevice", is_expected=_HAS_GPUS) or torch.cuda.
 _compare_addresses = _find("_C._tensors_data_ptrs_at_indices_equal", is_expected=False)  # not in every release
 _environment = _find("environ._data", os)
 
+# During a backward pass: whether another may run over the same graph.
+is_graph_retained: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
+
 
 def variable_test(name: str) -> Callable[[], bool]:
     """Whether `name` is set. `os.environ` answers by catching an exception, which takes as long as the whole gate."""
