@@ -46,6 +46,17 @@ def weight_gradient(x: Tensor, dy: Tensor) -> Tensor:
     return gradient
 
 
+def product_into(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+    """out = left·right, or += if it `adds`. `out` may be float32 for 16-bit operands. Unchecked."""
+    addmm: Any = torch.addmm
+    if out.dtype == left.dtype:
+        addmm(out, left, right, beta=int(adds), out=out)
+    elif (method := _best_method(out.device, left.dtype)) is _add_in_place:
+        addmm(out, left, right, out_dtype=torch.float32, beta=int(adds), out=out)
+    else:
+        method(right, left.t(), out if adds else out.zero_())
+
+
 def _blocks_of_rows(x: Tensor, dy: Tensor) -> list[tuple[Tensor, Tensor]]:
     if not is_plain_eager() or max(x.numel(), dy.numel()) <= LARGEST_OPERAND:
         return [(x, dy)]
