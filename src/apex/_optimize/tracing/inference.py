@@ -1,0 +1,54 @@
+"""The shapes and dtypes of an operation's results, from running it on two examples that have no memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from apex._optimize.tracing.refusal import Refusal
+from apex._optimize.tracing.signature import Meta, mapped
+from apex._optimize.tracing.sizes import EXAMPLES, dim_from, value_of, values_of
+from apex._runtime.torch_private.calls import fake_tensors
+
+_MOST_REMEMBERED = 4096
+_remembered: dict[Any, Any] = {}
+
+
+class Ambience(NamedTuple):
+    """What decides dtypes besides the arguments."""
+
+    default_dtype: torch.dtype
+    device_type: str
+    autocast: torch.dtype | None
+
+
+def infer(function: Callable[..., Any], args: Any, kwargs: Any, ambience: Ambience) -> Meta | list[Meta]:
+    described = mapped(lambda a: a.meta.get("tensor", a.meta.get("size")) if isinstance(a, fx.Node) else a, (args, kwargs))
+    key = function, repr(described), ambience
+    if key not in _remembered:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        first, second = (_example(function, args, kwargs, values) for values in EXAMPLES)
+        _remembered[key] = _meta(first, second) if isinstance(first, Tensor) else list(map(_meta, first, second))
+    return _remembered[key]
+
+
+def _example(function: Callable[..., Any], args: Any, kwargs: Any, values: tuple[int, ...]) -> Any:
+    def example(argument: Any) -> Any:
+        if not isinstance(argument, fx.Node):
+            return argument
+        if "size" in argument.meta:
+            return value_of(argument.meta["size"], values)
+        shape, dtype, device = argument.meta["tensor"]
+        return torch.empty(values_of(shape, values), dtype=dtype, device=device)
+
+    try:
+        with fake_tensors():
+            return function(*mapped(example, args), **mapped(example, kwargs))
+    except Exception:
+        raise Refusal("does not work at every batch size and length") from None
+
+
+def _meta(first: Tensor, second: Tensor) -> Meta:
+    return Meta(tuple(map(dim_from, first.shape, second.shape)), first.dtype, first.device)

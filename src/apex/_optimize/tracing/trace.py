@@ -1,0 +1,94 @@
+"""One trace: the code runs on stand-ins for its tensors, in a thread of its own, and leaves nothing behind."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from apex._optimize.tracing.inference import Ambience
+from apex._optimize.tracing.observer import Observer
+from apex._optimize.tracing.reach import Assumptions, Reach
+from apex._optimize.tracing.recorder import Recorder
+from apex._optimize.tracing.refusal import Refusal
+from apex._optimize.tracing.signature import Meta, bind, mapped, templates
+from apex._optimize.tracing.sizes import Condition, Scope
+
+# The threads that are tracing now. In them, optimized modules run their own code.
+tracers: set[int] = set()
+
+
+class Call(NamedTuple):
+    module: nn.Module  # which all paths are relative to
+    function: Callable[..., Any]
+    is_method: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    ambience: Ambience
+
+
+class Trace(NamedTuple):
+    """It holds for calls that fit the template and meet the conditions, while the assumptions hold."""
+
+    template: tuple[Meta, ...]
+    conditions: list[Condition]
+    assumptions: Assumptions
+    graph: fx.Graph | None
+    used_places: list[int]
+    refusal: str
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        values = bind(self.template, tensors)
+        return values is not None and all(condition.holds(values) for condition in self.conditions)
+
+
+def trace(call: Call, admit: Callable[[nn.Module, Reach], None]) -> Trace:
+    """The first guess at the varying sizes that gives a graph, or else the first guess."""
+    failures = []
+    for template in templates(call.tensors):
+        # A new thread has none of the caller's modes, hooks on saved tensors, profilers or debuggers.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            found = thread.submit(_trace, call, template, admit).result()
+        if found.graph is not None:
+            return found
+        failures.append(found)
+    return failures[0]
+
+
+def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, Reach], None]) -> Trace:
+    reach, scope = Reach(call.module), Scope(bind(template, call.tensors) or ())
+    paths = {module: path for path, module in call.module.named_modules()}
+    observer = Observer(reach, lambda module: admit(module, reach))
+    recorder = Recorder(reach, observer, scope, call.ambience, paths)
+    tokens = dict(zip(map(id, call.tensors), recorder.add_inputs(template)))
+    args, kwargs = mapped(lambda value: tokens.get(id(value), value), (call.args, call.kwargs))
+    given = mapped(id, (args, kwargs))
+    _, device_type, autocast = call.ambience
+    tracers.add(threading.get_ident())
+    try:
+        reach.visit(call.function)
+        if call.is_method:
+            reach.visit(call.module)
+            if call.function.__name__ == "forward":
+                observer.check_call(call.module)
+        with torch.autocast(device_type, autocast, enabled=autocast is not None), recorder:
+            observer.start()
+            try:
+                result = call.function(*((call.module,) if call.is_method else ()), *args, **kwargs)
+            finally:
+                observer.stop()
+        recorder.finish(result)
+    except Refusal as refusal:
+        observer.refuse(refusal)
+    except Exception as error:
+        observer.refuse(f"raises {type(error).__name__} when traced")
+    finally:
+        tracers.discard(threading.get_ident())
+    if reach.undo_changes() or mapped(id, (args, kwargs)) != given:
+        observer.refuse("changes a list, dict or set")
+    why = observer.refusal(paths)
+    graph = None if why else recorder.graph
+    return Trace(template, scope.conditions, reach.assumptions(), graph, recorder.used_places, why)

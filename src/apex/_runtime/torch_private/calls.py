@@ -1,0 +1,42 @@
+"""How `nn.Module` calls `forward` and finds attributes, and tensors without memory. For `apex.optimize`'s tracer."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _modules
+
+# The attributes that calling a module reads.
+CALL_ATTRIBUTES = ("forward", "__call__", "_call_impl", "_compiled_call_impl")
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Every table of hooks that calling `module` would run, the global ones included."""
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        _modules._global_forward_pre_hooks,
+        _modules._global_forward_hooks,
+        _modules._global_backward_pre_hooks,
+        _modules._global_backward_hooks,
+    ]
+
+
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers]
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def fake_tensors() -> Any:
+    """A context in which tensors have a shape, a dtype and a device and obey autocast, but have no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
