@@ -7,7 +7,10 @@ import torch
 
 from apex.__main__ import main
 from apex._doctor.checks import core
+from apex._doctor.examples import beside_twin
+from apex._doctor.families import TOLERANCE
 from apex._doctor.leftovers import find_leftovers
+from apex._ops.scaled_softmax import scaled_softmax
 
 
 def doctor(monkeypatch, capsys, *flags):
@@ -22,7 +25,14 @@ def test_every_family_is_right_on_the_path_that_it_reports(device, monkeypatch, 
     entry = next(entry for entry in report["devices"] if entry["device"] == str(device))
     assert (status, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
     assert entry["path"] == {"torch": "pytorch", "triton": "triton", "": "triton"}[os.environ["APEX_BACKEND"]]
-    assert {"optimizers", "layer norm and RMS norm", "cross entropy"} <= {f["family"] for f in entry["families"]}
+    assert {"optimizers", "row norm", "cross entropy"} <= {f["family"] for f in entry["families"]}
+
+
+def test_a_wrong_gradient_from_an_operations_kernel_is_seen(kernel_device, monkeypatch):
+    right = scaled_softmax.backward
+    monkeypatch.setattr(scaled_softmax, "backward", lambda *arguments: [right(*arguments)[0] * 1.01])
+    errors = [(got.cpu() - want).norm() / want.norm() for got, want in beside_twin(scaled_softmax, kernel_device)]
+    assert [bool(error > TOLERANCE) for error in errors] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Compiles kernels for a GPU that is not there: `python compiler.py TARGET [AREA...]` prints a JSON line per kernel.
 
-Each `cases/AREA.py` has a function `run()` that calls its operations on CPU tensors. Here a launch compiles the kernel
-for the real arguments and runs nothing, so outputs hold garbage. `WIDE` names the kernels that need 128-bit accesses.
+Here a launch compiles the kernel for its real CPU arguments and runs nothing, so outputs hold garbage. An AREA is the
+name of an operation, whose example is run, or a file `cases/AREA.py` of further variants. That has a function `run()`,
+and a list `WIDE` of the kernels that need 128-bit accesses in all their forms.
 """
 
 import json
@@ -10,11 +11,14 @@ import runpy
 import sys
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from apex._doctor.examples import outputs_of, suits_kernels, with_leaves
 from apex._kernels.launch import launcher
 from apex._kernels.launch.launcher import Launcher
+from apex._ops.catalogue import OPERATIONS
 from apex._runtime import gate
 
 CASES = Path(__file__).with_name("cases")
@@ -56,9 +60,27 @@ def describe(name, compiled, constants):
     print(json.dumps({"kernel": name, "wide": bool(wide), "shared": compiled.metadata.shared}))
 
 
+def run_example(operation):
+    arguments, leaves = with_leaves(operation, operation.example(torch.randn(256, 1024, dtype=torch.bfloat16)))
+    if not suits_kernels(operation, arguments):  # it is built around an operator that only a GPU has
+        return
+    print(json.dumps({"example": operation.name}))
+    outputs = outputs_of(operation, arguments)
+    torch.autograd.grad(outputs, leaves, [torch.empty_like(output) for output in outputs])
+
+
+def run_case(file):
+    case = runpy.run_path(str(file))
+    print(json.dumps({"example": None, "must_be_wide": case["WIDE"]}))
+    case["run"]()
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1], describe)
-    for file in [CASES / f"{area}.py" for area in sys.argv[2:]] or sorted(CASES.glob("*.py")):
-        case = runpy.run_path(str(file))
-        print(json.dumps({"must_be_wide": case["WIDE"]}))
-        case["run"]()
+    areas = sys.argv[2:]
+    for operation in OPERATIONS:
+        if operation.name in areas or not areas:
+            run_example(operation)
+    for file in sorted(CASES.glob("*.py")):
+        if file.stem in areas or not areas:
+            run_case(file)

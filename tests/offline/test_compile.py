@@ -19,6 +19,14 @@ def all_kernels():
     return {f"{function.__module__.removeprefix('apex._kernels.')}.{function.__name__}" for function in functions}
 
 
+def examples_without_a_wide_kernel(lines):
+    is_wide, current = {}, None
+    for line in lines:
+        current = line.get("example", current)
+        is_wide[current] = is_wide.get(current) or line.get("wide")
+    return [name for name, found in is_wide.items() if name and not found]
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_every_kernel_compiles_and_hot_ones_use_wide_accesses(target):
     done = run_python(Path(__file__).with_name("compiler.py"), target, APEX_BACKEND="triton")
@@ -28,6 +36,7 @@ def test_every_kernel_compiles_and_hot_ones_use_wide_accesses(target):
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     compiled = [line for line in lines if "kernel" in line]
     assert {line["kernel"] for line in compiled} == all_kernels()
+    assert examples_without_a_wide_kernel(lines) == []
     hot = {name for line in lines for name in line.get("must_be_wide", [])}
     assert hot <= all_kernels()
     assert [line for line in compiled if line["kernel"] in hot and not line["wide"]] == []

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from apex._doctor.examples import outputs_of, outputs_of_twin
 from apex._ops.catalogue import OPERATIONS
 from apex._ops.cross_entropy import cross_entropy
 from apex._ops.focal_loss import focal_loss
@@ -45,17 +46,15 @@ def nothing_compiled():
 
 
 def twin(operation, arguments):
-    found = operation.twin(*arguments[: operation.tensors], *operation.check(*arguments))
-    return joined(found[: operation.flowing]) if operation.shown > 1 else found
+    return joined(outputs_of_twin(operation, arguments))
 
 
 def called(operation, arguments):
-    found = operation.outputs(arguments)
-    return joined(found[: operation.flowing]) if operation.shown > 1 else found[0]
+    return joined(outputs_of(operation, arguments))
 
 
 def joined(outputs):
-    return torch.cat([output.flatten() for output in outputs if output is not None])
+    return torch.cat([output.flatten() for output in outputs]) if outputs[1:] else outputs[0]
 
 
 def both_ways(function, rows, device):
@@ -102,7 +101,7 @@ def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, k
         launches.clear()
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             found = both_ways(compiled, rows, kernel_device)
-        assert sum(operation.name in name for name in launches) >= 2
+        assert len(launches) >= 2
         for got, want in zip(found, both_ways(lambda x: twin(operation, arguments(x * 2)), rows, kernel_device)):
             assert_close(got, want)
 

@@ -1,24 +1,14 @@
-"""Every operation of the doctor's list, on each kind of tensor whose memory is not its value."""
-
-import importlib
-import pkgutil
+"""Every operation of the catalogue, on each kind of tensor whose memory is not its value."""
 
 import pytest
 import torch
 
-from apex._doctor import checks
+from apex._doctor.examples import outputs_of, with_leaves
+from apex._ops.catalogue import OPERATIONS
 from apex._runtime import gate
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 from support import assert_close
-
-MODULES = [importlib.import_module(m.name) for m in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}.")]
-OPERATIONS = {
-    name: (module, check)
-    for module in MODULES
-    for name, check in module.CHECKS.items()
-    if "both_ways" in check.__code__.co_names
-}
 
 
 def escaped(tensor):
@@ -35,29 +25,26 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_as_each_input_and_as_the_gradient(name, kind, device, monkeypatch):
-    def both_ways(ours, plain, *inputs):
-        for position in range(len(inputs) + 1):
-            results = []
-            for is_unusual in (True, False):
-                torch.manual_seed(1)
-                leaves = [tensor.requires_grad_() for tensor in inputs]
-                given = [*leaves, torch.randn_like(plain(*leaves))]
-                unusual = KINDS[kind](given[position].detach())
-                given[position] = unusual if is_unusual else torch.empty_like(given[position]).copy_(unusual).detach()
-                out = ours(*given[:-1])
-                wanted = [leaf for index, leaf in enumerate(leaves) if index != position]
-                results.append([out, *(torch.autograd.grad(out, wanted, given[-1]) if wanted else ())])
-            for got, want in zip(*results, strict=True):
-                assert_close(got + 0, want)
-        compared.append(name)
-        return []
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_as_each_input_and_as_each_gradient(operation, kind, device):
+    arguments, leaves = with_leaves(operation, operation.example(torch.randn(5, 24, device=device)))
+    grads = [torch.randn_like(output) for output in outputs_of(operation, arguments)]
 
-    compared, (module, check) = [], OPERATIONS[name]
-    monkeypatch.setattr(module, "both_ways", both_ways)
-    check(device)
-    assert compared == [name]
+    def both_ways(replaced, stand_in):
+        given, upstream = ([stand_in if item is replaced else item for item in items] for items in (arguments, grads))
+        torch.manual_seed(1)
+        outputs, others = outputs_of(operation, tuple(given)), [leaf for leaf in leaves if leaf is not replaced]
+        pairs = [pair for pair in zip(outputs, upstream) if pair[0].requires_grad]
+        if not (pairs and others):
+            return outputs
+        flowing, upstream = zip(*pairs)
+        return *outputs, *torch.autograd.grad(flowing, others, upstream, materialize_grads=True)
+
+    for tensor in (*leaves, *grads):
+        unusual = KINDS[kind](tensor.detach())
+        usual = torch.empty_like(tensor).copy_(unusual).detach()
+        for got, want in zip(both_ways(tensor, unusual), both_ways(tensor, usual), strict=True):
+            assert_close(got + 0, want)
 
 
 @pytest.mark.parametrize("kind", KINDS)

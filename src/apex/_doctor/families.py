@@ -1,6 +1,7 @@
 """Runs every numeric self-check on a device, on the path that real work there would take."""
 
 import contextlib
+import functools
 import importlib
 import os
 import pkgutil
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 from apex._doctor import checks
+from apex._doctor.examples import beside_twin
+from apex._ops.catalogue import OPERATIONS
 from apex._runtime import gate
 
 TOLERANCE = 1e-4  # of the norm; float32 errs by about 1e-6
@@ -35,7 +38,8 @@ def choose_path(device: torch.device) -> tuple[str, str, str | None]:
 
 
 def check_families(device: torch.device, path: str, why: str) -> list[dict[str, Any]]:
-    routes, functions = [], []
+    routes = [{"family": operation.name.replace("_", " "), "path": path, "why": why} for operation in OPERATIONS]
+    functions = [functools.partial(beside_twin, operation) for operation in OPERATIONS]
     for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}."):
         module = importlib.import_module(found.name)
         for family, check in module.CHECKS.items():

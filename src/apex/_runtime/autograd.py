@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from apex._runtime.gate import use_kernel
+from apex._runtime.torch_private import materialised
 
 
 def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
     """Whether a backward takes its kernel. It cannot if it is itself differentiated, traced or batched."""
     return not torch.is_grad_enabled() and use_kernel(grad, *saved)
+
+
+def all_materialised(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([None if tensor is None else materialised(tensor) for tensor in tensors])
 
 
 def gradients_through(

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from apex._runtime import gate
-from apex._runtime.autograd import fresh, use_backward_kernel
+from apex._runtime.autograd import all_materialised, fresh, use_backward_kernel
 from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import bare_apply, is_plain_eager, is_plainly_compiled
+from apex._runtime.torch_private import bare_apply, is_lazy_zero, is_plain_eager, is_plainly_compiled
 from apex._runtime.torch_private.shortcuts import is_graph_retained
 
 # Elements. An estimate of where an operator begins to repay the host time of calling it.
@@ -35,6 +35,7 @@ class Route(NamedTuple):
     path: Path
     options: tuple[Any, ...]
     exposes_last: bool = False
+    has_lazy_zeros: bool = False  # which some of PyTorch's operators misread, so no twin is given any
 
 
 class Operation:
@@ -115,7 +116,9 @@ class Operation:
         """A sequence that starts with the outputs. On the kernels, it ends with the last result if that is exposed."""
         tensors = arguments[: self.tensors]
         route = (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
-        path, options, exposes_last = route
+        path, options, exposes_last, has_lazy_zeros = route
+        if has_lazy_zeros:
+            tensors = all_materialised(tensors)
         if path is _TWIN:
             return self._twin_outputs(*tensors, *options)
         if path is _OPERATOR:
@@ -135,14 +138,14 @@ class Operation:
         return self._backward(ctx, (grad,), grad, wanted or self._all_wanted)
 
     def _backward(self, ctx: Any, grads: Sequence[Any], some: Tensor, wanted: tuple[Any, ...]) -> Results:
-        kept, (path, options, _) = ctx.saved_tensors, ctx.route
+        kept, (path, options, _, _) = ctx.saved_tensors, ctx.route
         if path is _KERNEL and use_backward_kernel(some, *grads[1:]):
             if self.backward_once and not is_graph_retained():
                 return self.backward_once(*grads, *kept, *options, *wanted)
             return self.backward(*grads, *kept, *options, *wanted)
         if path is _OPERATOR and not torch.is_grad_enabled():
             return self.backward_operator(*grads, *kept, *options, *wanted)
-        return self.backward_twin(*grads, *kept, *options, *(wanted if self.is_opaque else ()))
+        return self.backward_twin(*all_materialised(grads), *kept, *options, *(wanted if self.is_opaque else ()))
 
     def _twin_outputs(self, *arguments: Any) -> Results:
         return self.twin(*arguments) if self.shown > 1 else (self.twin(*arguments),)
@@ -153,7 +156,9 @@ class Operation:
 
     def _route(self, given: tuple[Any, ...]) -> Route:
         tensors, options = given[: self.tensors], tuple(self.check(*given))
-        return Route(self._path(tensors, (*tensors, *options)), options, self.exposes_last(*options))
+        path = self._path(tensors, (*tensors, *options))
+        has_lazy_zeros = is_plain_eager() and any(tensor is not None and is_lazy_zero(tensor) for tensor in tensors)
+        return Route(path, options, self.exposes_last(*options), has_lazy_zeros)
 
     def _path(self, tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> Path:
         if tensors[0].is_nested:
@@ -179,13 +184,13 @@ class Operation:
         return _OPERATOR if gains and gate.use_operator(*tensors, gains=True) else _TWIN
 
     def _forward_into(self, ctx: Any, tensors: Sequence[Any], route: Route) -> Any:
-        path, options, _ = ctx.route = route
+        path, options, _, has_lazy_zeros = ctx.route = route
         if path is _KERNEL:
             results = self.forward(*tensors, *options)
         elif path is _OPERATOR:
             results = self.forward_operator(*tensors, *options)
         else:
-            results = self.forward_twin(*tensors, *options)
+            results = self.forward_twin(*(all_materialised(tensors) if has_lazy_zeros else tensors), *options)
         ctx.save_for_backward(*self.kept(tensors, results, options))
         return results
 

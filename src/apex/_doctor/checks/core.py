@@ -1,13 +1,11 @@
-"""Optimizers, loss scaling and the row norms."""
+"""Optimizers and loss scaling."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from apex._doctor.checks import Pairs, both_ways
+from apex._doctor.checks import Pairs
 from apex.amp.scaler import LossScaler
 from apex.contrib.clip_grad import clip_grad_norm_
-from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.optimizers import FusedAdam, FusedSGD
 
 
@@ -42,15 +40,4 @@ def _scaling(device: torch.device) -> Pairs:
     return [*pairs, (torch.tensor(scaler.loss_scale()), torch.tensor(4.0))]
 
 
-def _row_norms(device: torch.device) -> Pairs:
-    layer, rms = FusedLayerNorm(96).to(device), FusedRMSNorm(96).to(device)
-    return both_ways(
-        lambda x, *_: rms(layer(x)),
-        lambda x, weight, bias, gain: F.rms_norm(F.layer_norm(x, (96,), weight, bias), (96,), gain, rms.eps),
-        torch.randn(5, 96, device=device),
-        *layer.parameters(),
-        rms.weight,
-    )
-
-
-CHECKS = {"optimizers": _optimizers, "loss scaling and clipping": _scaling, "layer norm and RMS norm": _row_norms}
+CHECKS = {"optimizers": _optimizers, "loss scaling and clipping": _scaling}

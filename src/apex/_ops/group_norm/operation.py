@@ -23,7 +23,8 @@ class GroupNorm(Operation):
     name, tensors, differentiable = "group_norm", 3, 3
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        return x.unflatten(1, (-1, 8)).mT, x[0, :8], x[1, :8], 2, 1e-5, True, False
+        weight, bias = x[0].unflatten(0, (2, -1)).unbind()
+        return x.unflatten(1, (2, -1)).mT, weight, bias, 2, 1e-5, True, False
 
     def check(
         self, x: Tensor, weight: Any, bias: Any, groups: int, eps: float, silu: bool, with_moments: bool
@@ -45,8 +46,7 @@ class GroupNorm(Operation):
         if not (is_plain_eager() and type(x) is Tensor):
             return group_norm_torch(x, groups, weight, bias, eps, silu)
         in_order = x.is_cpu and x.dim() in (4, 5) and channels_last
-        gain = None if weight is None else materialised(weight)
-        if (y := group_norm_torch(materialised(x), groups, gain, bias, eps, silu, in_order)).requires_grad:
+        if (y := group_norm_torch(x, groups, weight, bias, eps, silu, in_order)).requires_grad:
             y.register_hook(lambda grad: None if grad is None else materialised(grad))
         return y
 
@@ -93,9 +93,7 @@ class GroupNorm(Operation):
 
     def backward_twin(self, dy: Tensor, x: Tensor, weight: Any, bias: Any, *others: Any) -> Results:
         _, groups, _, eps, silu, _ = others
-        return gradients_through(
-            lambda x, w, b: group_norm_torch(x, groups, w, b, eps, silu), (x, weight, bias), materialised(dy)
-        )
+        return gradients_through(lambda x, w, b: group_norm_torch(x, groups, w, b, eps, silu), (x, weight, bias), dy)
 
 
 GROUP_NORM = GroupNorm()

@@ -19,7 +19,8 @@ class Rope(Operation):
     name, tensors = "rope", 5
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        return x.unflatten(1, (-1, 1, 8)), x.detach()[:, None, None, :8], *[None] * 3, "sequences", True, (0, 0), False
+        heads = x.unflatten(1, (2, 1, -1))
+        return heads, heads.detach()[:, :1], None, None, None, "sequences", True, (0, 0), False
 
     def check(self, *arguments: Any) -> tuple[Any, ...]:
         """Making the layout has checked the tensors."""
