@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex._ops.attention import packed, packed_twin
+from apex._ops.attention import packed_flash, packed_twin
 from apex._runtime.torch_private import operators as private_operators
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.fmha.fmha import FMHA
@@ -61,7 +61,7 @@ def by_offsets(request, device, monkeypatch):
     def forward(q, k, v, offsets, longest, dropout, scale):
         out, end = formula(torch.stack([q, k, v], 1).float(), offsets.tolist()).to(q.dtype), offsets[-1]
         out[end:] = torch.nan
-        return (out,)
+        return out, q.new_zeros(q.shape[1], q.shape[0], dtype=torch.float32), *packed_flash._empty_random_state(q)
 
     def backward(grad, qkv, results, offsets, longest, dropout, scale):
         starts = offsets.tolist()
@@ -78,7 +78,9 @@ def by_offsets(request, device, monkeypatch):
         pytest.importorskip("triton")
         if device.type == "cpu" and torch.cuda.is_available():
             pytest.skip("the interpreter is off")
-        return lambda qkv, offsets, longest: packed._PackedFlash.apply(qkv, offsets, longest, 0.0, 0.25)
+        monkeypatch.setenv("APEX_BACKEND", "triton")
+        monkeypatch.setattr(packed_flash, "_engine", lambda qkv, dropout: "flash")
+        return lambda qkv, offsets, longest: packed_flash.PACKED_ATTENTION(qkv, offsets, longest, 0.0, 0.25)
     engine = "padded" if request.param == "padded" else "flash"
     return lambda qkv, offsets, longest: packed_twin.attend_by_offsets(qkv, offsets, longest, 0.0, 0.25, engine)
 

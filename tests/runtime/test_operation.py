@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from apex._doctor.examples import outputs_of, outputs_of_twin
+from apex._doctor.examples import outputs_of, outputs_of_twin, suits_kernels
 from apex._ops.catalogue import OPERATIONS
 from apex._ops.cross_entropy import cross_entropy
 from apex._ops.focal_loss import focal_loss
@@ -57,6 +57,11 @@ def joined(outputs):
     return torch.cat([output.flatten() for output in outputs]) if outputs[1:] else outputs[0]
 
 
+def skip_without_kernels(operation, device, dtype=torch.float32):
+    if not suits_kernels(operation, operation.example(torch.randn(5, 24, device=device, dtype=dtype))):
+        pytest.skip("it is built around an operator that PyTorch lacks for this device or dtype")
+
+
 def both_ways(function, rows, device):
     torch.manual_seed(rows)
     x = torch.randn(rows, 24, device=device, requires_grad=True)
@@ -65,12 +70,13 @@ def both_ways(function, rows, device):
 
 
 def test_every_operation_is_listed():
-    assert set(map(type, OPERATIONS)) == set(Operation.__subclasses__())
+    assert [kind for kind in Operation.__subclasses__() if not any(isinstance(o, kind) for o in OPERATIONS)] == []
 
 
 @each
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_opcheck(operation, dtype, kernel_device):
+    skip_without_kernels(operation, kernel_device, dtype)
     x = torch.randn(24, 5, device=kernel_device, dtype=dtype).T
     arguments, count = operation.example(x), operation.differentiable
     tensors, options = arguments[: operation.tensors], tuple(operation.check(*arguments))
@@ -88,6 +94,7 @@ def test_opcheck(operation, dtype, kernel_device):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, kernel_device, launches):
+    skip_without_kernels(operation, kernel_device)
     arguments = operation.example
 
     def call(x):
@@ -101,7 +108,7 @@ def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, k
         launches.clear()
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             found = both_ways(compiled, rows, kernel_device)
-        assert len(launches) >= 2
+        assert len(launches) >= 2  # nothing else in the function launches any
         for got, want in zip(found, both_ways(lambda x: twin(operation, arguments(x * 2)), rows, kernel_device)):
             assert_close(got, want)
 

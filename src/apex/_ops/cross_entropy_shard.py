@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.cross_entropy import _backward_torch, _forward_torch
-from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.gate import use_kernel
 
 
 def shard_statistics(logits: Tensor, labels: Tensor, smoothed: bool) -> Tensor:
@@ -17,9 +17,9 @@ def shard_statistics(logits: Tensor, labels: Tensor, smoothed: bool) -> Tensor:
     """
     nearest = labels.clamp(0, logits.shape[1] - 1)
     if logits.numel() and use_kernel(logits, nearest):
-        spreads, tops, log_totals = kernels("row_softmax.cross_entropy").forward(
-            logits, nearest, float(smoothed), None, False
-        )
+        import apex._kernels.row_softmax.cross_entropy as kernels
+
+        spreads, tops, log_totals = kernels.forward(logits, nearest, float(smoothed), None, False)
     else:
         spreads, tops, log_totals = _forward_torch(logits, nearest, float(smoothed), None)
     picked = torch.where(labels == nearest, logits.gather(1, nearest[:, None])[:, 0], 0.0)
@@ -35,5 +35,7 @@ def shard_gradient(
     share = 1.0 - smoothing + smoothing / shards
     arguments = (dlosses * share, logits, labels, tops, log_totals + math.log(share), smoothing / shards / share, None)
     if logits.numel() and use_kernel(logits, labels, dlosses):
-        return kernels("row_softmax.cross_entropy").backward(*arguments)
+        import apex._kernels.row_softmax.cross_entropy as kernels
+
+        return kernels.backward(*arguments)
     return _backward_torch(*arguments)

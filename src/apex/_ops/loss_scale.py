@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from apex._runtime.gate import kernels, use_kernel
+from apex._runtime.gate import use_kernel
 
 
 def update_loss_scale(state: Tensor, flag: Tensor, mark: Tensor, rule: tuple[float, float, float, int, bool]) -> None:
@@ -13,7 +13,9 @@ def update_loss_scale(state: Tensor, flag: Tensor, mark: Tensor, rule: tuple[flo
     clean steps multiply it. With `restart`, growth also sets the count back to 0.
     """
     if use_kernel(state, flag):
-        kernels("multi_tensor.loss_scale").update(state, flag, mark, rule)
+        import apex._kernels.multi_tensor.loss_scale as kernels
+
+        kernels.update(state, flag, mark, rule)
         return
     factor, lowest, highest, window, restart = rule
     bad, scale = flag.reshape(()) != 0, state[0]

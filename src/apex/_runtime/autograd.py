@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apex._runtime.gate import use_kernel
-from apex._runtime.torch_private import materialised
+from apex._runtime.torch_private import is_lazy_zero, materialised
 
 
 def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
@@ -17,6 +17,16 @@ def use_backward_kernel(grad: Tensor, *saved: Tensor | None) -> bool:
 
 def all_materialised(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([None if tensor is None else materialised(tensor) for tensor in tensors])
+
+
+def materialise_gradient(output: Tensor) -> None:
+    """For eager code. The backward of PyTorch's norms takes lazy zeros for dense ones, and reads past their end."""
+    if (node := output.grad_fn) is not None:
+        node.register_prehook(_without_lazy_zeros)
+
+
+def _without_lazy_zeros(grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    return all_materialised(grads) if grads[0] is not None and is_lazy_zero(grads[0]) else None
 
 
 def gradients_through(

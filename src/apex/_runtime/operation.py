@@ -46,9 +46,9 @@ class Operation:
     """
 
     name: ClassVar[str]
-    tensors: ClassVar[int]
+    tensors: int
     # How many of them get gradients. If several, `backward` is also told which are wanted, after the options.
-    differentiable: ClassVar[int] = 1
+    differentiable: int = 1
     # How many of the results the caller gets. If several, `twin` returns them as a tuple.
     shown: ClassVar[int] = 1
     # How many of those are differentiable. If several, each `backward` starts with a gradient, or None, for each.
@@ -56,6 +56,12 @@ class Operation:
     # Whether torch.compile gets an operator on every device, because it would unroll a loop of the twin.
     # The operator chooses between the kernels and the lean twins, so `backward_twin` is told which are wanted too.
     is_opaque: ClassVar[bool] = False
+    # Whether it is told that in any case.
+    is_twin_told_wanted: ClassVar[bool] = False
+    # Whether `forward` draws from PyTorch's generator, so that a compiled checkpoint must restore that to repeat it.
+    is_random: ClassVar[bool] = False
+    # Without operators it needs no annotations and no shapes, and torch.compile gets its twin.
+    has_operators: ClassVar[bool] = True
 
     # Arguments made of `x`, which is (rows, width) with at least 4 rows and a width that is a multiple of 8.
     example: Callable[[Tensor], tuple[Any, ...]]
@@ -99,28 +105,32 @@ class Operation:
     def __init__(self) -> None:
         self._route_for = remembered(self._lasting_route)
         self._apply = bare_apply(self._autograd_function())
-        forward, backward = self.forward, self.backward
-        if self.is_opaque:
-            forward = _either(forward, self.forward_twin, self.suits_kernels)
-            backward = _either(backward, self.backward_twin, lambda *_: True)
-        self.forward_operator = Registered(f"{self.name}_forward", forward, self.forward_shapes)
-        self.backward_operator = Registered(f"{self.name}_backward", backward, self.backward_shapes)
-        self.forward_operator.differentiate(self.flowing, self._save_for_operator, self._backward_of_operator)
         self._all_wanted = ((True,) * self.differentiable,) if self.differentiable > 1 else ()
+        if self.has_operators:
+            self._register_operators()
 
     def __call__(self, *arguments: Any) -> Tensor:
         """The differentiable output."""
         return self.outputs(arguments)[0]
 
-    def outputs(self, arguments: tuple[Any, ...]) -> Any:
-        """A sequence that starts with the outputs. On the kernels, it ends with the last result if that is exposed."""
+    def route(self, arguments: tuple[Any, ...]) -> Route:
+        """Checks the arguments. For a caller with work to do between that and `outputs`."""
+        return (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
+
+    def outputs(self, arguments: tuple[Any, ...], route: Route | None = None) -> Any:
+        """A sequence that starts with the outputs. On the kernels, it ends with the last result if that is exposed.
+
+        Given their `route`, only the tensors among the arguments are read.
+        """
         tensors = arguments[: self.tensors]
-        route = (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
+        route = route or (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
         path, options, exposes_last, has_lazy_zeros = route
+        if path is _KERNEL and torch.is_grad_enabled():
+            return self._apply(*tensors, route) if exposes_last or self.shown > 1 else (self._apply(*tensors, route),)
         if has_lazy_zeros:
             tensors = all_materialised(tensors)
         if path is _TWIN:
-            return self._twin_outputs(*tensors, *options)
+            return self.twin(*tensors, *options) if self.shown > 1 else (self.twin(*tensors, *options),)
         if path is _OPERATOR:
             return self.forward_operator(*tensors, *options)
         if not torch.is_grad_enabled():
@@ -145,7 +155,8 @@ class Operation:
             return self.backward(*grads, *kept, *options, *wanted)
         if path is _OPERATOR and not torch.is_grad_enabled():
             return self.backward_operator(*grads, *kept, *options, *wanted)
-        return self.backward_twin(*all_materialised(grads), *kept, *options, *(wanted if self.is_opaque else ()))
+        told = wanted if self.is_opaque or self.is_twin_told_wanted else ()
+        return self.backward_twin(*all_materialised(grads), *kept, *options, *told)
 
     def _twin_outputs(self, *arguments: Any) -> Results:
         return self.twin(*arguments) if self.shown > 1 else (self.twin(*arguments),)
@@ -164,7 +175,7 @@ class Operation:
         if tensors[0].is_nested:
             return _TWIN
         if not is_plain_eager():
-            return self._compiled_path(tensors, arguments) if is_plainly_compiled() else _TWIN
+            return self._compiled_path(tensors, arguments) if self.has_operators and is_plainly_compiled() else _TWIN
         if self.suits_kernels(*arguments) and gate.use_kernel(*tensors, small=self.is_small(*arguments)):
             return _KERNEL
         return _LEAN if _are_plain(tensors) and self.is_lean(*arguments) else _TWIN
@@ -221,6 +232,15 @@ class Operation:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(type(self).__name__, (torch.autograd.Function,), methods)
 
+    def _register_operators(self) -> None:
+        forward, backward = self.forward, self.backward
+        if self.is_opaque:
+            forward = _either(forward, self.forward_twin, self.suits_kernels)
+            backward = _either(backward, self.backward_twin, _has_values)
+        self.forward_operator = Registered(f"{self.name}_forward", forward, self.forward_shapes, self.is_random)
+        self.backward_operator = Registered(f"{self.name}_backward", backward, self.backward_shapes)
+        self.forward_operator.differentiate(self.flowing, self._save_for_operator, self._backward_of_operator)
+
     def _save_for_operator(self, ctx: Any, arguments: tuple[Any, ...], results: Results) -> None:
         ctx.route = Route(_OPERATOR, arguments[self.tensors :])
         ctx.save_for_backward(*self.kept(arguments[: self.tensors], results, ctx.route.options))
@@ -234,6 +254,10 @@ class Operation:
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
     return all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
+
+
+def _has_values(*arguments: Any) -> bool:
+    return all(a.numel() for a in arguments if isinstance(a, Tensor) and a.is_floating_point())
 
 
 def _either(on_kernels: Callable[..., Results], twin: Callable[..., Results], suits: Callable[..., bool]) -> Any:

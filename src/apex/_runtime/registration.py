@@ -14,15 +14,20 @@ _LIBRARY = torch.library.Library("apex", "FRAGMENT")
 
 
 class Registered:
-    """An operator returns only distinct tensors, so it leaves out None and repeats, and a call puts them back."""
+    """An operator returns only new, distinct tensors, so it leaves out None and repeats, which a call puts back."""
 
-    def __init__(self, name: str, function: Callable[..., Results], shapes: Callable[..., Results]) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Results], shapes: Callable[..., Results], is_random: bool = False
+    ) -> None:
         def run(*arguments: Any) -> list[Tensor]:
-            return _present(function(*[tuple(a) if isinstance(a, list) else a for a in arguments]))
+            results = _present(function(*[tuple(a) if isinstance(a, list) else a for a in arguments]))
+            given = set(map(id, arguments))
+            return [result.clone() if id(result) in given else result for result in results]
 
         run.__signature__ = inspect.signature(function).replace(return_annotation=list[Tensor])  # type: ignore[attr-defined]
+        tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * is_random]
         # `custom_op` would add 10 microseconds to each call, and a second to the first.
-        _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()), tags=tags)
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"apex::{name}", lambda *arguments: _present(shapes(*arguments)), lib=_LIBRARY)
         self.operator, self._shapes = getattr(torch.ops.apex, name).default, shapes

@@ -1,19 +1,17 @@
-"""Self-attention over sequences packed end to end: its checks, its choice of path, and its autograd."""
+"""Self-attention over sequences packed end to end: its checks, and the cases that need no offsets on the device."""
 
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from apex._ops.attention.batched import check_dropout, pad_heads
-from apex._ops.attention.packed_twin import Engine, attend_by_lengths, attend_by_offsets
-from apex._runtime.gate import PLAIN_TYPES, use_kernel
+from apex._ops.attention.packed_flash import PACKED_ATTENTION
+from apex._ops.attention.packed_twin import attend_by_lengths
+from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.operands import check_floating
 from apex._runtime.precision import autocast_off
 from apex._runtime.torch_private import is_plain_eager, materialised
-from apex._runtime.torch_private import operators as private_operators
 
 
 def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int) -> Tensor:
@@ -37,57 +35,10 @@ def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int)
             return attend_by_lengths(qkv, lengths, dropout, scale)
         longest = min(int(longest), total) if longest > 0 else total
         qkv = (pad_heads(qkv) if qkv.is_cuda and head_dim % 8 else qkv).contiguous()
-        offsets = offsets.to(qkv.device)
-        engine = _engine(qkv, dropout) if eager and qkv.is_cuda else "padded"
-        if engine == "flash" and use_kernel(qkv):
-            out = _PackedFlash.apply(qkv, offsets, longest, float(dropout), scale)
-        else:
-            out = attend_by_offsets(qkv, offsets, longest, float(dropout), scale, engine)
+        # What PyTorch's choice of a kernel depends on, besides the arguments.
+        state = (torch.backends.cuda.flash_sdp_enabled(), torch.is_grad_enabled()) if eager else ()
+        out = PACKED_ATTENTION(qkv, offsets.to(qkv.device), longest, float(dropout), scale, *state)
     return out[..., :head_dim].contiguous() if qkv.shape[3] != head_dim else out
-
-
-class _PackedFlash(torch.autograd.Function):
-    """`attend_by_offsets` on flash attention, without its extra passes over qkv and the output."""
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, given: Tensor, longest: int, dropout: float, scale: float) -> Tensor:
-        from apex._kernels.elementwise.packed_rows import fill_surplus, vet_offsets
-
-        qkv = _aligned(qkv)
-        offsets, filler = vet_offsets(given, qkv.shape[0], longest)
-        q, k, v = qkv.unbind(1)
-        out, *others = private_operators.packed_flash_forward(q, k, v, offsets, longest, dropout, scale)
-        out = out.contiguous()
-        fill_surplus(out, offsets, filler)
-        ctx.save_for_backward(qkv, offsets, out, *others)
-        ctx.settings = longest, dropout, scale
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        from apex._kernels.elementwise.packed_rows import pack_gradients
-
-        qkv, offsets, *results = ctx.saved_tensors
-        parts = private_operators.packed_flash_backward(
-            _aligned(grad.contiguous()), qkv, results, offsets, *ctx.settings
-        )
-        return pack_gradients(parts, offsets), None, None, None, None
-
-
-def _engine(qkv: Tensor, dropout: float) -> Engine:
-    """Asks PyTorch which kernels this GPU has for these heads, as if the rows were one sequence."""
-    q = qkv[:, 0].transpose(0, 1)[None]
-    cuda: Any = torch.backends.cuda
-    parameters = cuda.SDPAParams(q, q, q, None, dropout, False, False)
-    if cuda.can_use_flash_attention(parameters):
-        return "flash"
-    return "efficient" if not dropout and cuda.can_use_efficient_attention(parameters) else "padded"
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Flash attention reads 16 bytes at a time without checking the address."""
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def _lengths(offsets: Tensor, total: int) -> list[int]:

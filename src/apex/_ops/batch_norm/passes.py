@@ -63,13 +63,19 @@ def move_running(running: Tensor, new: Tensor, share: Tensor | float, where: Ten
     running.copy_(moved if where is None else moved.where(where, running))
 
 
-def _with_update(mean: Tensor, variance: Tensor, count: Tensor, *running: Any) -> Tensor:
+def update_running(moments: Tensor, *running: Any) -> None:
     running_mean, running_var, batches, momentum = running
-    share = count_batch(batches, momentum, mean.dtype)
+    share = count_batch(batches, momentum, moments.dtype)
     if running_mean is not None:
+        mean, variance, count = moments.split_with_sizes([running_mean.shape[0], running_mean.shape[0], 1])
         move_running(running_mean, mean, share, count > 1)
         move_running(running_var, variance * (count / (count - 1)), share, count > 1)
-    return torch.cat((mean, variance, count))
+
+
+def _with_update(mean: Tensor, variance: Tensor, count: Tensor, *running: Any) -> Tensor:
+    moments = torch.cat((mean, variance, count))
+    update_running(moments, *running)
+    return moments
 
 
 def as_function_of(moments: Tensor, x: Tensor, axis: int, group: Any) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.batch_norm.passes import count_batch, move_running
+from apex._runtime.autograd import materialise_gradient
 from apex._runtime.precision import HALF_DTYPES, compute_dtype
 
 
@@ -25,6 +26,7 @@ def batch_norm_torch(
     axis: int,
     eps: float,
     relu: bool,
+    is_eager: bool,
 ) -> Tensor:
     """`running` is the running mean and variance, the count of batches and the momentum."""
     running_mean, running_var, batches, momentum = running
@@ -49,6 +51,8 @@ def batch_norm_torch(
         if values.numel():
             move_running(running_mean, mean, share)
             move_running(running_var, variance, share)
+    if is_eager and not relu:  # whose backward makes a new tensor anyway
+        materialise_gradient(y)
     if batches is not None:
         batches.add_(1)
     if axis == -1:

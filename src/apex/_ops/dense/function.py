@@ -1,4 +1,4 @@
-"""The dense stack's choice of path, and its autograd."""
+"""The ways to call the dense stack."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from apex._ops.dense.operation import DENSE_LAYER, DenseStack, stack_of_depth
 from apex._ops.dense.padding import Padding, padded, padding_for
 from apex._ops.dense.passes import stack_backward, stack_forward, stack_inference
 from apex._ops.dense.stack import Activation, Stack, stack_of
-from apex._ops.dense.twin import dense_stack_torch
-from apex._runtime.autograd import fresh, gradients_through, use_backward_kernel
+from apex._ops.dense.twin import dense_stack_torch, stack_gradients_torch
+from apex._runtime.autograd import fresh, use_backward_kernel
 from apex._runtime.gate import PLAIN_TYPES, backend, use_kernel
 from apex._runtime.operands import follow_autocast, operand_dtype
-from apex._runtime.precision import autocast_dtype, autocast_off
+from apex._runtime.operation import Path, Route
+from apex._runtime.precision import autocast_dtype
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import bare_apply, is_plain_eager
+from apex._runtime.torch_private import is_plain_eager, is_plainly_compiled
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,18 +33,17 @@ def dense_stack(x: Tensor, stack: Stack) -> Tensor:
     parameters = [*stack.weights, *stack.biases]
     if not is_plain_eager():
         stack.check(x)
-        return dense_stack_torch(x, stack)
+        return _layer_by_layer(x, stack) if is_plainly_compiled() else dense_stack_torch(x, stack)
     autocast = autocast_dtype(x)
-    is_fused, padding = _route_for(stack.activations, autocast, backend(), x, *parameters)
-    if not is_fused:
+    if (fused := _fused_for(stack.activations, autocast, backend(), x, *parameters)) is None:
         return dense_stack_torch(x, stack)
-    rows = as_rows(x)
+    rows, (operation, route, padding) = as_rows(x), fused
     if autocast is not None:
         rows, parameters = follow_autocast(rows), [None if p is None else follow_autocast(p) for p in parameters]
     if padding is not None:
         rows, parameters = padded(rows, parameters, padding)
     if torch.is_grad_enabled():
-        y = _apply(stack.activations, rows, *parameters)
+        y = operation.outputs((rows, *parameters), route)[0]
     else:
         y = stack_inference(rows, stack_of(parameters, stack.activations))
     if padding is not None and padding[-1]:
@@ -78,52 +79,39 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-class _DenseStack(torch.autograd.Function):
-    """All layers are one node of the graph, which is most of what keeps the host ahead of the GPU."""
-
-    @staticmethod
-    def forward(ctx: Any, activations: tuple[Activation, ...], x: Tensor, *parameters: Tensor | None) -> Tensor:
-        y, hidden, kept = stack_forward(x, stack_of(parameters, activations), True)
-        ctx.activations = activations
-        ctx.save_for_backward(x, *parameters, *hidden, *kept)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return None, *backward_from_saved(dy, ctx.saved_tensors, ctx.activations, ctx.needs_input_grad[1:], True)
-
-
-_apply = bare_apply(_DenseStack)
-
-
 def backward_from_saved(
-    dy: Tensor,
-    saved: Sequence[Any],
-    activations: tuple[Activation, ...],
-    wanted: Sequence[bool],
-    was_fused: bool = False,
+    dy: Tensor, saved: Sequence[Any], activations: tuple[Activation, ...], wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
-    """`saved` is x, the weights, the biases, the inputs of the later layers, and what the activations kept."""
-    layers = len(activations)
-    x, parameters = saved[0], saved[1 : 1 + 2 * layers]
+    """`stack_backward` on the path that suits these tensors."""
+    tensors = saved[: 1 + 2 * len(activations)]
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        with autocast_off(dy):
-            return gradients_through(lambda x, *p: dense_stack_torch(x, stack_of(p, activations)), (x, *parameters), dy)
-    weights, hidden, kept = parameters[:layers], saved[1 + 2 * layers : -layers], saved[-layers:]
-    fused = use_backward_kernel(dy) and (was_fused or _is_fused(x, stack_of(parameters, activations)))
-    return stack_backward(dy, (x, *hidden), kept, weights, activations, wanted, fused)
+        return stack_gradients_torch(dy, tensors, activations)
+    fused = use_backward_kernel(dy) and _is_fused(saved[0], stack_of(tensors[1:], activations))
+    return stack_backward(dy, saved, activations, wanted, fused)
+
+
+def _layer_by_layer(x: Tensor, stack: Stack) -> Tensor:
+    """For torch.compile."""
+    for weight, bias, activation in zip(stack.weights, stack.biases, stack.activations):
+        route = DENSE_LAYER.route((x, weight, bias, activation))
+        if route.path is Path.OPERATOR:
+            cast = tuple([None if tensor is None else follow_autocast(tensor) for tensor in (as_rows(x), weight, bias)])
+            x = DENSE_LAYER.outputs(cast, route)[0].view(*x.shape[:-1], weight.shape[0])
+        else:
+            x = DENSE_LAYER.twin(x, weight, bias, activation)
+    return x
 
 
 @remembered
-def _route_for(
+def _fused_for(
     activations: tuple[Activation, ...], autocast: torch.dtype | None, _backend: str, x: Tensor, *parameters: Any
-) -> tuple[bool, Padding | None]:
-    """Checks the arguments. Returns whether the stack is fused, and how it is padded then."""
-    stack = stack_of(parameters, activations)
-    stack.check(x)
-    if not _is_fused(x, stack):
-        return False, None
-    return True, padding_for(x.numel() // x.shape[-1], stack, operand_dtype(x, autocast))
+) -> tuple[DenseStack, Route, Padding | None] | None:
+    """Checks the arguments. None if they take the twin."""
+    operation, stack = stack_of_depth(len(activations)), stack_of(parameters, activations)
+    route = operation.route((x, *parameters, *activations))
+    if route.path is not Path.KERNEL:
+        return None
+    return operation, route, padding_for(x.numel() // x.shape[-1], stack, operand_dtype(x, autocast))
 
 
 def _is_fused(x: Tensor, stack: Stack) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from apex._ops.dense.stack import Activation, Stack
 from apex._ops.dense.twin import ActivationBackwardTorch, activate
 from apex._ops.weight_gradient import weight_gradient
-from apex._runtime.gate import kernels
 from apex._runtime.precision import HALF_DTYPES, autocast_off
 from apex._runtime.torch_private.operators import linear_with_epilogue
 
@@ -42,23 +41,24 @@ def stack_inference(x: Tensor, stack: Stack) -> Tensor:
 
 
 def stack_backward(
-    dy: Tensor,
-    inputs: Sequence[Tensor],
-    kept: Sequence[Tensor | None],
-    weights: Sequence[Tensor],
-    activations: Sequence[Activation],
-    wanted: Sequence[bool],
-    fused: bool,
-) -> list[Tensor | None]:
-    """The gradients of x, of all weights and of all biases. `wanted` has a flag for each, in that order."""
+    dy: Tensor, saved: Sequence[Any], activations: tuple[Activation, ...], wanted: Sequence[bool], fused: bool
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, of all weights and of all biases. `wanted` has a flag for each, in that order.
+
+    `saved` is those tensors, the inputs of the later layers, and what the activations kept.
+    """
+    layers, function = len(activations), _replayed_backward() if fused else _backward
     with autocast_off(dy):
-        function = _replayed_backward() if fused else _backward
-        return list(function(fused, tuple(activations), tuple(wanted), dy, *inputs, *kept, *weights))
+        return function(
+            fused, activations, tuple(wanted), dy, saved[0], *saved[1 + 2 * layers :], *saved[1 : 1 + layers]
+        )
 
 
 @functools.cache
 def _replayed_backward() -> Any:
-    return kernels("launch.replay").replayed(_backward)
+    from apex._kernels.launch.replay import replayed
+
+    return replayed(_backward)
 
 
 def _backward(
@@ -68,9 +68,9 @@ def _backward(
     inputs, kept, weights = saved[:layers], saved[layers:-layers], saved[-layers:]
     steps: Any
     if fused:
-        steps = kernels("elementwise.activation_backward").ActivationBackward(
-            dy, tuple([weight.shape[0] for weight in weights])
-        )
+        import apex._kernels.elementwise.activation_backward as kernels
+
+        steps = kernels.ActivationBackward(dy, tuple([weight.shape[0] for weight in weights]))
     else:
         steps = ActivationBackwardTorch(layers)
     wants_weight, wants_bias = wanted[1 : 1 + layers], wanted[1 + layers :]

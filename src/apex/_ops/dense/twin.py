@@ -1,10 +1,15 @@
 """The dense stack in PyTorch operators."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.dense.stack import Activation, Stack
+from apex._ops.dense.stack import Activation, Stack, stack_of
+from apex._runtime.autograd import gradients_through
+from apex._runtime.precision import autocast_off
 
 
 def dense_stack_torch(x: Tensor, stack: Stack) -> Tensor:
@@ -12,6 +17,12 @@ def dense_stack_torch(x: Tensor, stack: Stack) -> Tensor:
     for weight, bias, activation in zip(stack.weights, stack.biases, stack.activations):
         x = activate(F.linear(x, weight, bias), activation)
     return x
+
+
+def stack_gradients_torch(dy: Tensor, tensors: Sequence[Any], activations: tuple[Activation, ...]) -> Any:
+    """The differentiable gradients of `tensors`: x, all weights and all biases."""
+    with autocast_off(dy):
+        return gradients_through(lambda x, *others: dense_stack_torch(x, stack_of(others, activations)), tensors, dy)
 
 
 def activate(z: Tensor, activation: Activation) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from apex._ops.group_norm.twin import group_norm_torch, in_layout, is_channels_last
-from apex._runtime.autograd import gradients_through
-from apex._runtime.gate import kernels
+from apex._runtime.autograd import gradients_through, materialise_gradient
+from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.operation import Operation, Results
-from apex._runtime.torch_private import is_plain_eager, materialised
+from apex._runtime.torch_private import is_plain_eager
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours, unless the twin
 # has to add casts or layout copies to it.
@@ -43,11 +43,12 @@ class GroupNorm(Operation):
 
     def twin(self, x: Tensor, weight: Any, bias: Any, groups: int, channels_last: bool, *others: Any) -> Tensor:
         eps, silu, _ = others
-        if not (is_plain_eager() and type(x) is Tensor):
+        if not (is_plain_eager() and type(x) in PLAIN_TYPES):
             return group_norm_torch(x, groups, weight, bias, eps, silu)
         in_order = x.is_cpu and x.dim() in (4, 5) and channels_last
-        if (y := group_norm_torch(x, groups, weight, bias, eps, silu, in_order)).requires_grad:
-            y.register_hook(lambda grad: None if grad is None else materialised(grad))
+        y = group_norm_torch(x, groups, weight, bias, eps, silu, in_order)
+        if not silu:  # whose backward makes a new tensor anyway
+            materialise_gradient(y)
         return y
 
     def forward(
@@ -61,8 +62,10 @@ class GroupNorm(Operation):
         silu: bool,
         with_moments: bool,
     ) -> Results:
+        import apex._kernels.channel_norm.group_forward as kernels
+
         inputs = _dense(x, weight, bias, channels_last)
-        return kernels("channel_norm.group_forward").forward(*inputs, groups, channels_last, eps, silu)
+        return kernels.forward(*inputs, groups, channels_last, eps, silu)
 
     def forward_shapes(self, x: Tensor, weight: Any, bias: Any, groups: int, channels_last: bool, *_: Any) -> Results:
         return _empty(x, channels_last), x.new_empty((x.shape[0], groups, 2), dtype=torch.float32)
@@ -81,10 +84,11 @@ class GroupNorm(Operation):
         with_moments: bool,
         wanted: Sequence[bool],
     ) -> Results:
+        import apex._kernels.channel_norm.group_backward as kernels
+
         x, weight, bias = _dense(x, weight, bias, channels_last)
         dy = dy if dy.stride() == x.stride() else in_layout(dy, channels_last)
-        backward = kernels("channel_norm.group_backward").backward
-        return backward(dy, x, weight, bias, moments, groups, channels_last, eps, silu, wanted)
+        return kernels.backward(dy, x, weight, bias, moments, groups, channels_last, eps, silu, wanted)
 
     def backward_shapes(self, dy: Tensor, x: Tensor, weight: Any, bias: Any, *others: Any) -> Results:
         _, _, channels_last, *_, wanted = others

@@ -11,7 +11,6 @@ from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket
 from apex._ops.multi_tensor.rule import Measures, Rule, Scalar
 from apex._ops.multi_tensor.workspace import Workspace
-from apex._runtime.gate import kernels
 from apex._runtime.upload import is_capturing, upload
 
 
@@ -21,9 +20,11 @@ class KernelRunner:
     _partials: Tensor | None = None
 
     def __init__(self, bucket: Bucket, addresses: list[list[int]]) -> None:
+        import apex._kernels.launch.launcher as launcher
+
         self._bucket, device = bucket, bucket.device
         # Tables belong to the stream that filled them. Those made during a capture are filled only by its replays.
-        stream = kernels("launch.launcher").current_stream(device.index)
+        stream = launcher.current_stream(device.index)
         self._tables: dict[Any, Any] = {} if is_capturing(device) else bucket.cache.setdefault(stream, {})
         # Gradients, which come first, move between a few sets of addresses. Groups of like shapes share a bucket.
         known, key = self._tables.setdefault("addresses", {}), (sum(addresses[0]), addresses[-1][0])
@@ -71,16 +72,20 @@ class KernelRunner:
         """The kernel, how many chunks it has, and its two tables."""
         bucket = self._bucket
         if (kernel := bucket.cache.get((rule, dithered))) is None:
+            from apex._kernels.multi_tensor.passes import Pass
+
             accesses = (rule.reads, rule.writes, dithered, bucket.has_remainders)
-            kernel = kernels("multi_tensor.passes").Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
+            kernel = Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
             bucket.cache[rule, dithered] = kernel
         return kernel, *(self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk))
 
     def _cut_into_chunks(self, chunk: int) -> tuple[int, Tensor, Tensor]:
+        from apex._kernels.launch.ranges import stands_for
+
         bucket = self._bucket
         firsts = list(itertools.accumulate((-(-size // chunk) for size in bucket.sizes), initial=0))
         table = upload(firsts + bucket.sizes + bucket.positions, bucket.device)
-        kernels("launch.ranges").stands_for(table, sum(bucket.sizes))
+        stands_for(table, sum(bucket.sizes))
         numbers = torch.arange(firsts[-1], device=bucket.device)
         owners = torch.searchsorted(table[1 : len(firsts)], numbers, right=True, out_int32=True)
         self._tables[chunk] = firsts[-1], owners, table

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from apex._ops.rope.layouts import Layout
 from apex._ops.rope.twin import rope_torch
-from apex._runtime.gate import kernels
 from apex._runtime.operation import Operation, Results
 
 MOST_FEATURES = 8192  # a program holds whole heads
@@ -49,8 +48,10 @@ class Rope(Operation):
         image_size: Sequence[int],
         adjoint: bool,
     ) -> Results:
+        import apex._kernels.elementwise.rope as kernels
+
         tables = (first, second, third, fourth)
-        return (kernels("elementwise.rope").rope(kind, transposed, image_size, adjoint, x, *tables),)
+        return (kernels.rope(kind, transposed, image_size, adjoint, x, *tables),)
 
     def forward_shapes(self, x: Tensor, *others: Any) -> Results:
         *_, transposed, _, _ = others

@@ -29,6 +29,11 @@ class Cells(NamedTuple):
     rows: Tensor | None  # each cell's row in the packed tensor; one past the last for an invalid cell
 
 
+def dense_lengths(f_len: Tensor, u_len: Tensor, ends: Tensor | None) -> Lengths:
+    """As the kernels take them."""
+    return Lengths(f_len.contiguous(), u_len.contiguous(), None if ends is None else ends.contiguous())
+
+
 def find_cells(lengths: Lengths, extra: int, frames: int, steps: int, rows: int) -> Cells:
     """`extra` is added to `u_len` to give the steps. Nothing here waits for the device."""
     own_frames, own_steps = lengths.f_len.long()[:, None, None], lengths.u_len.long()[:, None, None] + extra
@@ -57,8 +62,7 @@ def valid_cells(data: Tensor, cells: Cells) -> Tensor:
     return torch.cat((data, data.new_zeros((1, data.shape[1]))))[cells.rows]
 
 
-def check_integers(name: str, tensor: Tensor, shape: tuple[int, ...], data: Tensor) -> Tensor:
-    """Returns `tensor`, contiguous."""
+def check_integers(name: str, tensor: Tensor, shape: tuple[int, ...], data: Tensor) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise RuntimeError(f"{name} is {found}, but must be an int32 or int64 tensor.")
@@ -66,7 +70,6 @@ def check_integers(name: str, tensor: Tensor, shape: tuple[int, ...], data: Tens
         raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but must have shape {shape}.")
     if tensor.device != data.device:
         raise RuntimeError(f"{name} is on {tensor.device}, but the data is on {data.device}. Move it there.")
-    return tensor.contiguous()
 
 
 def can_read_values(tensor: Tensor) -> bool:

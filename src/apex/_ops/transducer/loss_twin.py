@@ -6,7 +6,6 @@ from torch import Tensor
 
 from apex._ops.transducer.cells import Cells, Lengths, find_cells, pack, valid_cells
 from apex._runtime.precision import compute_dtype
-from apex._runtime.torch_private import materialised
 
 # Stands for log 0 in the recursion, where -inf would make the derivatives NaN.
 IMPOSSIBLE = -1e30
@@ -41,7 +40,7 @@ def loss_backward_torch(
     waits, emits = cells.t + 1 < cells.frames, cells.u + 1 < cells.steps
     after_blank = torch.where(waits, betas.roll(-1, 1), torch.where(emits, float("-inf"), 0.0))
     after_label = torch.where(emits, betas.roll(-1, 2), float("-inf"))
-    before, weight = alphas - betas[:, :1, :1], materialised(dlosses)[:, None, None]
+    before, weight = alphas - betas[:, :1, :1], dlosses[:, None, None]
     by_blank, by_label = (
         weight * (before + after_blank + of_blank).exp(),
         weight * (before + after_label + of_label).exp(),
