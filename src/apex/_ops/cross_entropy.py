@@ -40,9 +40,9 @@ class CrossEntropy(Operation):
         return _losses(logits.log_softmax(1, dtype=compute_dtype(logits)), labels, counted, smoothing)
 
     def forward(self, logits: Tensor, labels: Tensor, smoothing: float, padding: int) -> Results:
-        from apex._kernels.row_softmax.cross_entropy import forward
+        import apex._kernels.row_softmax.cross_entropy as kernels
 
-        return [*forward(logits, labels.contiguous(), smoothing, padding, False)]
+        return [*kernels.forward(logits, labels.contiguous(), smoothing, padding, False)]
 
     def forward_shapes(self, logits: Tensor, *_: Any) -> Results:
         return [logits.new_empty(logits.shape[0], dtype=torch.float32) for _ in range(3)]
@@ -53,9 +53,9 @@ class CrossEntropy(Operation):
     def backward(
         self, grad: Tensor, logits: Tensor, labels: Tensor, tops: Tensor, logs: Tensor, smoothing: float, padding: int
     ) -> Results:
-        from apex._kernels.row_softmax.cross_entropy import backward
+        import apex._kernels.row_softmax.cross_entropy as kernels
 
-        return [backward(grad, logits, labels.contiguous(), tops, logs, smoothing, padding)]
+        return [kernels.backward(grad, logits, labels.contiguous(), tops, logs, smoothing, padding)]
 
     def backward_shapes(self, grad: Tensor, logits: Tensor, *_: Any) -> Results:
         return [logits.new_empty(logits.shape)]
@@ -75,9 +75,9 @@ def cross_entropy_forward(logits: Tensor, labels: Tensor, smoothing: float) -> t
     """The losses and each row's log Σ exp, with no padding index and no autograd."""
     smoothing = _check(logits, labels, smoothing)
     if logits.numel() and use_kernel(logits, labels):
-        from apex._kernels.row_softmax.cross_entropy import forward
+        import apex._kernels.row_softmax.cross_entropy as kernels
 
-        return forward(logits, labels.contiguous(), smoothing, None, True)[:2]
+        return kernels.forward(logits, labels.contiguous(), smoothing, None, True)[:2]
     with torch.no_grad():
         losses, tops, log_totals = _forward_torch(logits, labels, smoothing, None)
         return losses, tops + log_totals
@@ -91,9 +91,9 @@ def cross_entropy_backward(dlosses: Tensor, logits: Tensor, lse: Tensor, labels:
         if not tensor.is_floating_point():
             raise RuntimeError(f"{name} has dtype {tensor.dtype}, but must be floating-point.")
     if logits.numel() and use_kernel(logits, labels, dlosses, lse):
-        from apex._kernels.row_softmax.cross_entropy import backward
+        import apex._kernels.row_softmax.cross_entropy as kernels
 
-        return backward(dlosses, logits, labels.contiguous(), lse.contiguous(), None, smoothing, None)
+        return kernels.backward(dlosses, logits, labels.contiguous(), lse.contiguous(), None, smoothing, None)
     with torch.no_grad():
         return _backward_torch(dlosses, logits, labels, lse, None, smoothing, None)
 

@@ -68,9 +68,9 @@ class FocalLoss(Operation):
         gamma: float,
         smoothing: float,
     ) -> Results:
-        from apex._kernels.elementwise.focal_loss import forward
+        import apex._kernels.elementwise.focal_loss as kernels
 
-        total = forward(logits.contiguous(), labels.long().contiguous(), (classes, alpha, gamma, smoothing))
+        total = kernels.forward(logits.contiguous(), labels.long().contiguous(), (classes, alpha, gamma, smoothing))
         return [total.div_(divisor.view(()) if divisor.dim() else divisor)]
 
     def forward_shapes(self, logits: Tensor, *_: Any) -> Results:
@@ -87,10 +87,10 @@ class FocalLoss(Operation):
         gamma: float,
         smoothing: float,
     ) -> Results:
-        from apex._kernels.elementwise.focal_loss import backward
+        import apex._kernels.elementwise.focal_loss as kernels
 
         options = (classes, alpha, gamma, smoothing)
-        return [backward(grad, logits.contiguous(), labels.long().contiguous(), divisor, options)]
+        return [kernels.backward(grad, logits.contiguous(), labels.long().contiguous(), divisor, options)]
 
     def backward_shapes(self, grad: Tensor, logits: Tensor, *_: Any) -> Results:
         return [logits.new_empty(logits.shape)]

@@ -50,21 +50,21 @@ class ScaledSoftmax(Operation):
         return y.to(x.dtype).contiguous()
 
     def forward(self, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> list[Tensor]:
-        from apex._kernels.row_softmax.scaled_softmax import forward
+        import apex._kernels.row_softmax.scaled_softmax as kernels
 
         if mask is not None:
             if mask.stride(3) != 1 or mask.shape[3] != x.shape[3]:
                 mask = mask.expand(-1, -1, -1, x.shape[3]).contiguous()
             mask = mask.view(torch.uint8)
-        return [forward(x.contiguous(), mask, scale, causal)]
+        return [kernels.forward(x.contiguous(), mask, scale, causal)]
 
     def forward_shapes(self, x: Tensor, *_: Any) -> list[Tensor]:
         return [x.new_empty(x.shape)]
 
     def backward(self, dy: Tensor, y: Tensor, scale: float, causal: bool) -> list[Tensor]:
-        from apex._kernels.row_softmax.scaled_softmax import backward
+        import apex._kernels.row_softmax.scaled_softmax as kernels
 
-        return [backward(dy.contiguous(), y.contiguous(), scale, causal)]
+        return [kernels.backward(dy.contiguous(), y.contiguous(), scale, causal)]
 
     def backward_shapes(self, dy: Tensor, y: Tensor, *_: Any) -> list[Tensor]:
         return [y.new_empty(y.shape)]

@@ -1,7 +1,6 @@
 """The one place that chooses between a Triton kernel and its PyTorch twin."""
 
 import functools
-import importlib
 import os
 import subprocess
 import threading
@@ -101,12 +100,6 @@ def kernels_run_on(device: torch.device) -> bool:
             stacklevel=2,
         )
     return False
-
-
-@functools.cache
-def kernels(name: str) -> Any:
-    """A module of `apex._kernels`, imported at first use. An import statement would cost a microsecond every time."""
-    return importlib.import_module(f"apex._kernels.{name}")
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

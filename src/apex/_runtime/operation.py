@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from apex._runtime import gate
 from apex._runtime.autograd import all_materialised, fresh, use_backward_kernel
+from apex._runtime.gate import PLAIN_TYPES, backend
 from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
-from apex._runtime.torch_private import bare_apply, is_lazy_zero, is_plain_eager, is_plainly_compiled
+from apex._runtime.torch_private import bare_apply, holds_its_values, is_lazy_zero, is_plain_eager, is_plainly_compiled
 from apex._runtime.torch_private.shortcuts import is_graph_retained
 
 # Elements. An estimate of where an operator begins to repay the host time of calling it.
@@ -115,7 +116,7 @@ class Operation:
 
     def route(self, arguments: tuple[Any, ...]) -> Route:
         """Checks the arguments. For a caller with work to do between that and `outputs`."""
-        return (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
+        return (is_plain_eager() and self._route_for.of((backend(), *arguments))) or self._route(arguments)
 
     def outputs(self, arguments: tuple[Any, ...], route: Route | None = None) -> Any:
         """A sequence that starts with the outputs. On the kernels, it ends with the last result if that is exposed.
@@ -123,21 +124,16 @@ class Operation:
         Given their `route`, only the tensors among the arguments are read.
         """
         tensors = arguments[: self.tensors]
-        route = route or (is_plain_eager() and self._route_for(gate.backend(), *arguments)) or self._route(arguments)
-        path, options, exposes_last, has_lazy_zeros = route
-        if path is _KERNEL and torch.is_grad_enabled():
-            return self._apply(*tensors, route) if exposes_last or self.shown > 1 else (self._apply(*tensors, route),)
-        if has_lazy_zeros:
+        route = route or (is_plain_eager() and self._route_for.of((backend(), *arguments))) or self._route(arguments)
+        if (path := route.path) is _KERNEL:
+            return self._apply(*tensors, route) if is_grad_enabled() else self.forward(*tensors, *route.options)
+        if route.has_lazy_zeros:
             tensors = all_materialised(tensors)
-        if path is _TWIN:
-            return self.twin(*tensors, *options) if self.shown > 1 else (self.twin(*tensors, *options),)
         if path is _OPERATOR:
-            return self.forward_operator(*tensors, *options)
-        if not torch.is_grad_enabled():
-            if path is _KERNEL:
-                return self.forward(*tensors, *options)
-            return (self.forward_twin if self.is_opaque else self._twin_outputs)(*tensors, *options)
-        return self._apply(*tensors, route) if exposes_last or self.shown > 1 else (self._apply(*tensors, route),)
+            return self.forward_operator(*tensors, *route.options)
+        if path is _LEAN and is_grad_enabled():
+            return self._apply(*tensors, route)
+        return (self.forward_twin if path is _LEAN and self.is_opaque else self._twin_outputs)(*tensors, *route.options)
 
     def forward_into(self, ctx: Any, *arguments: Any) -> Tensor:
         """The body of the `forward` of a public Function."""
@@ -145,15 +141,14 @@ class Operation:
 
     def backward_from(self, ctx: Any, grad: Tensor, wanted: tuple[Any, ...] | None = None) -> Results:
         """The body of its `backward`: the gradients of the differentiable tensors."""
-        return self._backward(ctx, (grad,), grad, wanted or self._all_wanted)
+        wanted = wanted or self._all_wanted
+        if ctx.route.path is _KERNEL and use_backward_kernel(grad):
+            return self.backward(grad, *ctx.saved_tensors, *ctx.route.options, *wanted)
+        return self._indirect_backward(ctx, (grad,), wanted)
 
-    def _backward(self, ctx: Any, grads: Sequence[Any], some: Tensor, wanted: tuple[Any, ...]) -> Results:
+    def _indirect_backward(self, ctx: Any, grads: Sequence[Any], wanted: tuple[Any, ...]) -> Results:
         kept, (path, options, _, _) = ctx.saved_tensors, ctx.route
-        if path is _KERNEL and use_backward_kernel(some, *grads[1:]):
-            if self.backward_once and not is_graph_retained():
-                return self.backward_once(*grads, *kept, *options, *wanted)
-            return self.backward(*grads, *kept, *options, *wanted)
-        if path is _OPERATOR and not torch.is_grad_enabled():
+        if path is _OPERATOR and not is_grad_enabled():
             return self.backward_operator(*grads, *kept, *options, *wanted)
         told = wanted if self.is_opaque or self.is_twin_told_wanted else ()
         return self.backward_twin(*all_materialised(grads), *kept, *options, *told)
@@ -206,28 +201,36 @@ class Operation:
         return results
 
     def _autograd_function(self) -> type:
-        count, nothing = self.differentiable, (None,) * (self.tensors - self.differentiable + 1)
+        """Its methods spell out the usual case, on the kernels, since each call of a function would show."""
+        shown, flowing, count = self.shown, self.flowing, self.differentiable
+        nothing = (None,) * (self.tensors - count + 1)
 
-        shown, flowing = self.shown, self.flowing
-
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            results = self._forward_into(ctx, arguments[:-1], arguments[-1])
-            if shown == 1 and not arguments[-1].exposes_last:
-                return results[0]
+        def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
+            tensors, route = arguments[:-1], arguments[-1]
+            if route.path is _KERNEL:
+                ctx.route, options = route, route.options
+                results = self.forward(*tensors, *options)
+                ctx.save_for_backward(*self.kept(tensors, results, options))
+            else:
+                results = self._forward_into(ctx, tensors, route)
+            if shown == 1 and not route.exposes_last:
+                return (results[0],)
             ctx.set_materialize_grads(False)
             if shown > flowing:
                 ctx.mark_non_differentiable(*[result for result in results[flowing:shown] if result is not None])
             return tuple(results[:shown]) if shown > 1 else (results[0], results[-1])
 
-        def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-            if len(grads) > shown and grads[-1] is not None:
-                found = self.backward_twin(grads[0], *ctx.saved_tensors, *ctx.route.options, of_last=grads[-1])
-                return *found, *nothing
-            for some in grads:
-                if some is not None:
-                    wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
-                    return *self._backward(ctx, grads[:flowing], some, wanted), *nothing
-            return (None,) * count + nothing
+        def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+            route, grads = ctx.route, given[:flowing]
+            if len(given) > shown and given[-1] is not None:
+                return *self.backward_twin(given[0], *ctx.saved_tensors, *route.options, of_last=given[-1]), *nothing
+            wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
+            if route.path is _KERNEL and not is_grad_enabled() and is_plain_eager() and _are_just_memory(grads):
+                run = self.backward_once if self.backward_once and not is_graph_retained() else self.backward
+                return *run(*grads, *ctx.saved_tensors, *route.options, *wanted), *nothing
+            if all(grad is None for grad in grads):
+                return (None,) * count + nothing
+            return *self._indirect_backward(ctx, grads, wanted), *nothing
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(type(self).__name__, (torch.autograd.Function,), methods)
@@ -248,12 +251,22 @@ class Operation:
     def _backward_of_operator(self, ctx: Any, grads: Results) -> Results:
         count = self.differentiable
         wanted = tuple(needs is True for needs in ctx.needs_input_grad[:count])
-        some = next(grad for grad in grads if grad is not None)
-        return self._backward(ctx, grads, some, (wanted,) if count > 1 else ())
+        return self._indirect_backward(ctx, grads, (wanted,) if count > 1 else ())
+
+
+def _are_just_memory(grads: Sequence[Any]) -> bool:
+    """Whether there are any, and a kernel can read them. Autograd has seen to their device and dtype."""
+    has_any = False
+    for grad in grads:
+        if grad is not None:
+            if type(grad) not in PLAIN_TYPES or not holds_its_values(grad):
+                return False
+            has_any = True
+    return has_any
 
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
-    return all(tensor is None or type(tensor) in gate.PLAIN_TYPES for tensor in tensors)
+    return all(tensor is None or type(tensor) in PLAIN_TYPES for tensor in tensors)
 
 
 def _has_values(*arguments: Any) -> bool:

@@ -22,6 +22,8 @@ _MOST_ALIKE = 16  # of those that differ only in what their guards tell apart, s
 Result = TypeVar("Result")
 _Picker = Callable[[Sequence[Any]], Any]
 
+_gcd, _address_of = math.gcd, Tensor.data_ptr
+
 memories: list["remembered[Any]"] = []
 
 
@@ -38,12 +40,14 @@ class remembered(Generic[Result]):
         memories.append(self)
 
     def __call__(self, *arguments: Any) -> Result:
+        return self.of(arguments)
+
+    def of(self, arguments: tuple[Any, ...]) -> Result:
         # Every pass over the arguments is made in C: this runs on each call of each operation.
         pick_tensors, pick_values = _pickers(tuple(map(type, arguments)))
         try:
             tensors = pick_tensors(arguments)
-            addresses = tuple(map(Tensor.data_ptr, tensors))
-            offsets = None if math.gcd(16, *addresses) == 16 else tuple([address % 16 for address in addresses])
+            offsets = None if _gcd(16, *map(_address_of, tensors)) == 16 else _offsets_of(tensors)
             key = (pick_values, pick_values(arguments), tensors[0].shape, offsets)
             alike = self._results.get(key, ())
         except (RuntimeError, TypeError):
@@ -67,6 +71,10 @@ def forget_all() -> None:
     """For tests and tuning, after changing a threshold or a launch setting."""
     for memory in memories:
         memory.forget()
+
+
+def _offsets_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple([tensor.data_ptr() % 16 for tensor in tensors])
 
 
 @functools.cache

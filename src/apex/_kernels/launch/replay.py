@@ -38,11 +38,11 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     Arguments are positional: tensors, or hashable values that hold none. It returns a tensor, or a tuple of several
     tensors or None. It may launch kernels, and call operators that return tensors.
     """
-    script_for = remembered(lambda *_: _Script())
+    script_for = remembered(lambda *_: _Script()).of
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        script = script_for(*arguments)
+        script = script_for(arguments)
         if script.recorded is None:
             script.calls += 1
             if script.calls <= PLAIN_CALLS:

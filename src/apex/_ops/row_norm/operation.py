@@ -10,7 +10,6 @@ from torch import Tensor
 from apex._ops.row_norm.settings import Settings, least_gain, settle
 from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_torch, row_norm_torch
 from apex._runtime.autograd import gradients_through
-from apex._runtime.gate import kernels
 from apex._runtime.operation import Operation, Results
 
 SMALL = 2**22  # elements
@@ -73,7 +72,9 @@ class RowNorm(Operation):
         input_dtype: torch.dtype,
         output_dtype: torch.dtype,
     ) -> Results:
-        return kernels("row_norm.forward").forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
+        import apex._kernels.row_norm.forward as kernels
+
+        return kernels.forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
 
     def forward_shapes(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Results:
         settings = Settings(*options)
@@ -102,8 +103,10 @@ class RowNorm(Operation):
         output_dtype: torch.dtype,
         wanted: Sequence[bool],
     ) -> Results:
+        import apex._kernels.row_norm.backward as kernels
+
         least = least_gain(eps) if memory_efficient else None
-        return kernels("row_norm.backward").backward(
+        return kernels.backward(
             dy, saved, weight, bias, mean, rstd, shape, least, centred, one_plus, input_dtype, wanted[1] or wanted[2]
         )
 
