@@ -32,6 +32,8 @@ def report_when_known(values: Tensor, report: Report) -> None:
 
 @atexit.register
 def deliver(wait: bool = True) -> None:
+    if not _pending:
+        return
     with _lock:
         while _pending and (wait or _pending[0][0].query()):
             arrived, values, report = _pending.popleft()

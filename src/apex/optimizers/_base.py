@@ -289,8 +289,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _device_of(self, group: Group) -> torch.device:
         """That of the group's parameters or, if it has none, of any."""
-        lists = (other["params"] for other in self.param_groups)
-        return (group["params"] or next(filter(None, lists), None) or [torch.empty(0)])[0].device
+        params = group["params"] or next((other["params"] for other in self.param_groups if other["params"]), None)
+        return (params or [torch.empty(0)])[0].device
 
     def _place_scalars(self) -> None:
         self._held_by_graph.restore(self.param_groups)

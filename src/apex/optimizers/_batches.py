@@ -27,6 +27,11 @@ class Batch(NamedTuple):
     lists: TensorLists
 
 
+def states_of(state: Any, params: Sequence[Tensor]) -> list[Any]:
+    """A tensor hashes in Python, which is slow. The state is usually in the order of the parameters anyway."""
+    return list(state.values() if are_same(state, params) else map(state.get, params))
+
+
 class Rows:
     """The parameters of a group that have a gradient, with all that belongs to each. Making them changes nothing."""
 
@@ -51,8 +56,7 @@ class Rows:
         self.unstored: dict[Tensor, dict[str, Tensor]] = {}  # the state that has been made for this step
 
     def find_state(self, state: Any, names: Sequence[str | None], new: New) -> None:
-        # A tensor hashes in Python, which is slow. The state is usually in the order of the parameters anyway.
-        self.states = list(state.values() if are_same(state, self.params) else map(state.get, self.params))
+        self.states = states_of(state, self.params)
         try:
             self.moments = [name and list(map(operator.itemgetter(name), self.states)) for name in names]
         except (KeyError, TypeError):
@@ -72,6 +76,8 @@ class Rows:
     def batches(self, labels: Sequence[Hashable] | None) -> list[Batch]:
         """Split by label, and by whether there is a copy to write."""
         columns = [self.params, self.grads, self.weights, *self.moments]
+        if self.params and labels is None and (self.copies is None or NoneType not in set(map(type, self.copies))):
+            return [self._batch(None, [*columns, self.copies])]
         has_copy = [False] * len(self.params) if self.copies is None else [copy is not None for copy in self.copies]
         kinds: list[Any] = has_copy if labels is None else list(zip(labels, has_copy))
         chosen: dict[Any, list[int]] = {kind: [] for kind in dict.fromkeys(kinds)}

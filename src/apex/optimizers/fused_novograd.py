@@ -12,7 +12,7 @@ from apex._ops.updates.moments import Moments
 from apex._ops.updates.novograd import UNSET, check_norm_type, novograd
 from apex._runtime.upload import upload
 from apex.optimizers._base import FusedOptimizer, Params
-from apex.optimizers._batches import Batch, Rows
+from apex.optimizers._batches import Batch, Rows, states_of
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
 
@@ -94,16 +94,18 @@ class FusedNovoGrad(FusedOptimizer):
         """The owners of a group's norms once the `active` parameters have state, and vectors that fit them."""
         group = self.param_groups[number]
         vectors, device = group.get("exp_avg_sq") or [], self._device_of(group)
-        states = list(map(self.state.get, group["params"]))
+        states = states_of(self.state, group["params"])
         stateful = list(itertools.compress(group["params"], states))
         # Their states tell the last owners apart even after one has been removed, or replaced by a master.
         known_vectors, last = self._caches.tables.get(("owners", number), ((), None))
         if last is None or not are_same(known_vectors, vectors):
             last = [[self.state[p] for p in part] for part in _owners_by_sizes(stateful, vectors)]
-        stepped = {*map(id, stateful), *map(id, active)}
-        owners = _by_dtype([p for p in group["params"] if id(p) in stepped])
+        if len(stateful) < len(states):
+            stepped = {*map(id, stateful), *map(id, active)}
+            stateful = [p for p in group["params"] if id(p) in stepped]
+        owners = _by_dtype(stateful)
         state_of = dict(zip(map(id, group["params"]), states))
-        entries = [[state_of[id(p)] for p in part] for part in owners]
+        entries = [list(map(state_of.get, map(id, part))) for part in owners]
         if vectors and vectors[1].device == device and all(map(are_same, entries, last)):
             return owners, vectors
         norms: dict[int, Tensor] = {}

@@ -135,8 +135,11 @@ class TensorLists:
             device = bucket.device
             local_flag = flag if flag is None or flag.device == device else flag.new_zeros(1, device=device)
             local_skip = skip if skip is None or skip.device == device else skip.to(device)
-            values = tuple([float(s) if type(s) in _PLAIN else _as_scalar(s, device) for s in scalars])
-            vectors = [_as_vector(vector, device) for vector in per_tensor]
+            if _PLAIN.issuperset(map(type, scalars)):
+                values: tuple[Scalar, ...] = tuple(map(float, scalars))
+            else:
+                values = tuple([float(s) if type(s) in _PLAIN else _as_scalar(s, device) for s in scalars])
+            vectors = per_tensor and [_as_vector(vector, device) for vector in per_tensor]
             dither = self.dither and _dither_in(bucket, rule, self.dither)
             found.append(runner.run(rule, values, vectors, local_skip, local_flag, wanted, dither))
             if flag is not None and local_flag is not None and local_flag is not flag:
@@ -171,7 +174,7 @@ class TensorLists:
         )
 
     def _check(self, rule: Rule, per_tensor: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        for scalar in scalars:
+        for scalar in () if _PLAIN.issuperset(map(type, scalars)) else scalars:
             if type(scalar) not in _PLAIN and isinstance(scalar, Tensor) and scalar.numel() != 1:
                 raise RuntimeError(f"a flag or scalar argument must have one element, not shape {tuple(scalar.shape)}.")
         for vector in per_tensor:

@@ -35,7 +35,8 @@ class Moments(NamedTuple):
         maximize: bool = False,
     ) -> "Moments":
         beta1, beta2 = map(float, betas)
-        log1, log2 = (math.log(beta) if bias_correction and beta > 0 else -math.inf for beta in (beta1, beta2))
+        log1 = math.log(beta1) if bias_correction and beta1 > 0 else -math.inf
+        log2 = math.log(beta2) if bias_correction and beta2 > 0 else -math.inf
         gain1 = (1 - beta1 if grad_averaging else 1.0) * (-1 if maximize else 1)
         return cls(beta1, gain1, log1, beta2, 1 - beta2, log2, step if bias_correction else 1.0)
 
