@@ -34,7 +34,7 @@ from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
 
 MOST_BYTES = 2**31  # the text is held in memory
-ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # in order of preference
+ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 CHECKPOINT_FORMAT = 1
 
 
@@ -103,11 +103,10 @@ def read_text(file: Path | None) -> bytes:
 def decoded(data: bytes, file: Path) -> str:
     from charset_normalizer import from_bytes  # the built-in text does without it
 
-    # Left to judge which reading looks most like prose, it takes some valid UTF-8 for a code page.
-    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
+    # It is given no sample of the text to judge: by looks, it would take some valid UTF-8 for Windows-1252.
+    reading = from_bytes(data, cp_isolation=ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False).best()
+    if reading is None:
         raise UserError(f"{file} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
-    reading = min(readings, key=lambda found: ENCODINGS.index(found.encoding))
     if reading.encoding == "cp1252":
         print(f"note: {file} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
     return str(reading)

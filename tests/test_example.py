@@ -89,8 +89,9 @@ def test_text_reads_the_same_however_it_was_saved(example, data, tmp_path):
         '<meta charset="windows-1252">\ncafé\n',
         "A ação não é fácil, você vê as lições do coração.\n" * 20,
         "plain\n" * 5000 + "£5\n",
+        "÷",
     ],
-    ids=["symbols", "names an encoding", "portuguese", "one late symbol"],
+    ids=["symbols", "names an encoding", "portuguese", "one late symbol", "one character"],
 )
 def test_what_the_text_says_does_not_change_how_it_is_read(example, text, encoding, tmp_path, capsys):
     (tmp_path / "text").write_bytes(text.encode(encoding))
