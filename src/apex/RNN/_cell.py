@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.recurrent import gru_step, weight_of
-from apex._runtime.torch_private.modules import backward_hooks, forward_hooks, forward_pre_hooks
+from apex._ops.recurrent import gru_step
+from apex._runtime.torch_private.modules import backward_hooks, forward_hooks, forward_pre_hooks, weight_of
 from apex.reparameterization import Reparameterization
 
 State = tuple[Tensor, ...]

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from apex._ops.recurrent import FUSED, fused_stack, lstm_step, pack_for_cudnn, weight_of
+from apex._ops.recurrent import FUSED, fused_stack, lstm_step, pack_for_cudnn
+from apex._runtime.torch_private.modules import weight_of
 from apex.RNN._cell import RNNCell
 
 Names = tuple[str, ...]

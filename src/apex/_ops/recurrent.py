@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from apex._runtime.gate import PLAIN_TYPES, never_compiled
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private.operators import fused_lstm_cell
 
 Bias = Tensor | None
 
@@ -18,9 +19,9 @@ Bias = Tensor | None
 def lstm_gates(from_input: Tensor, from_hidden: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """The new h and c, from the two halves of the pre-activations."""
     tensors = (from_input, from_hidden, c)
-    if c.is_cuda and c.numel() and is_plain_eager() and all(type(t) in PLAIN_TYPES for t in tensors):
-        # A private operator: the public `lstm_cell` would repeat the input's product, and takes no projection.
-        return torch.ops.aten._thnn_fused_lstm_cell.default(from_input, from_hidden, c.to(from_input.dtype))[:2]
+    is_plain = c.is_cuda and c.numel() and is_plain_eager() and all(type(t) in PLAIN_TYPES for t in tensors)
+    if is_plain and fused_lstm_cell is not None:
+        return fused_lstm_cell(from_input, from_hidden, c.to(from_input.dtype))[:2]
     i, f, g, o = (from_input + from_hidden).chunk(4, 1)
     c = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.tanh())
     return o.sigmoid() * c.tanh(), c
@@ -81,12 +82,6 @@ def pack_for_cudnn(step: Any, weights: list[Tensor], sizes: tuple[int, int, int]
     for name, weight in zip(dict(borrower.named_parameters()), weights, strict=True):
         setattr(borrower, name, weight)
     borrower.flatten_parameters()
-
-
-def weight_of(module: nn.Module, name: str) -> Any:
-    """`getattr`, without its slow way round through `nn.Module.__getattr__` for parameters."""
-    own = module._parameters
-    return own[name] if name in own else getattr(module, name)
 
 
 def _looks_packed(weights: list[Tensor]) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor
 from apex._runtime.gate import KERNEL_DTYPES, PLAIN_TYPES
 from apex._runtime.precision import autocast_off, compute_dtype
 from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private.operators import fused_weight_norm
 
 
 def norm_except(v: Tensor, dim: int | None) -> Tensor:
@@ -17,8 +18,8 @@ def norm_except(v: Tensor, dim: int | None) -> Tensor:
 def weight_norm(v: Tensor, g: Tensor, dim: int | None) -> Tensor:
     """g · v / ‖v‖, in the dtype of `v`."""
     with autocast_off(v):
-        if dim is not None and _fits_fused_operator(v, g, dim % v.dim()):
-            return torch._weight_norm(v, g, dim % v.dim())  # private, like every way to this kernel
+        if fused_weight_norm is not None and dim is not None and _fits_fused_operator(v, g, dim % v.dim()):
+            return fused_weight_norm(v, g, dim % v.dim())
         return (v * (g / norm_except(v, dim))).to(v.dtype)
 
 

@@ -13,7 +13,8 @@ import triton.language as tl
 
 from apex._kernels.launch import entries
 from apex._kernels.launch.dependent import early_launch
-from apex._kernels.launch.ranges import describe_constants, launch_range, profiler
+from apex._kernels.launch.ranges import describe_constants, launch_range
+from apex._runtime.torch_private.profiling import profiler
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
 

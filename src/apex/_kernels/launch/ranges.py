@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-# Launches read `profiler._is_profiler_enabled`, as Inductor's do. No public test is as cheap.
-profiler = torch.autograd.profiler
+from apex._runtime.torch_private.profiling import operator_range
 
 
 def stands_for(table: torch.Tensor, elements: int) -> None:
@@ -29,7 +28,7 @@ def launch_range(kernel: str, names: Sequence[str], arguments: Sequence[Any], co
                 if type(value) is not int and "listed_elements" in value.__dict__:
                     facts["Elements"] = value.listed_elements
     facts["Parameters"] = " ".join(kept)
-    return torch._C._profiler._RecordFunctionFast(f"apex::{kernel.lstrip('_')}", values, facts)
+    return operator_range(f"apex::{kernel.lstrip('_')}", values, facts)
 
 
 def _literal(value: Any) -> Any:

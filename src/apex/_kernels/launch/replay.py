@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from apex._kernels.launch.launcher import Bound, recording
-from apex._kernels.launch.ranges import profiler
 from apex._runtime.signatures import remembered
+from apex._runtime.torch_private.profiling import profiler
 from apex._runtime.torch_private.shortcuts import appending_empty
 
 Step = Callable[[list[Any]], None]  # takes the table of tensors: the arguments, then each result in turn

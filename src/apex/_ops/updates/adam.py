@@ -4,12 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import AT_ONCE, Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
 from apex._ops.multi_tensor.arguments import Lists, unpack
 from apex._ops.updates.moments import Moments, split_decay
+from apex._runtime.torch_private.operators import fused_adam, fused_adamw
 
 
 def adam(
@@ -56,13 +56,13 @@ def adam_2019(
     plan.apply(lists, _ADAM_2019, lr, scale, inside, outside, weight_decay, *moments, skip=skip)
 
 
-def _adam_torch(work: Work, lr: Any, scale: Scalar, eps: Scalar, l2: Scalar, decay: Scalar, *rest: Any) -> Outcome:
+def _adam_fused(work: Work, lr: Any, scale: Scalar, eps: Scalar, l2: Scalar, decay: Scalar, *rest: Any) -> Outcome:
     g, p, m, v, _ = work
     moments = Moments(*rest)
     foreach.scale_(g, scale)
     # An infinite step count is how PyTorch's operator is told to correct nothing.
     is_corrected = max(moments.log_beta1, moments.log_beta2) > -math.inf
-    (torch._fused_adam_ if l2 else torch._fused_adamw_)(
+    (fused_adam if l2 else fused_adamw)(
         *(p, g, m, v, [], [work.as_tensor(moments.step if is_corrected else math.inf)] * len(p)),
         lr=lr.float() if isinstance(lr, Tensor) else lr,
         beta1=moments.beta1,
@@ -72,6 +72,18 @@ def _adam_torch(work: Work, lr: Any, scale: Scalar, eps: Scalar, l2: Scalar, dec
         amsgrad=False,
         maximize=moments.gain1 < 0,
     )
+    return [g, p, m, v, p], []
+
+
+def _adam_foreach(work: Work, lr: Scalar, scale: Scalar, eps: Scalar, l2: Scalar, decay: Scalar, *rest: Any) -> Outcome:
+    g, p, m, v, _ = work
+    moments = Moments(*rest)
+    foreach.scale_(g, scale)
+    moments.advance(foreach.weighted(work, g, 1.0, p, l2), m, v)
+    first, second = moments.corrections()
+    foreach.scale_(roots := foreach.roots(work, v), second**-0.5)
+    foreach.scale_(p, 1 - lr * decay)
+    foreach.add_(p, foreach.divided_by_(m, roots, eps), -lr / first)
     return [g, p, m, v, p], []
 
 
@@ -88,7 +100,8 @@ def _adam_2019_torch(
     return [g, p, m, v, p], []
 
 
-_ADAM = Rule("adam", _adam_torch, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4))
+_twin, _spares = (_adam_fused, 0) if fused_adam and fused_adamw else (_adam_foreach, 2)
+_ADAM = Rule("adam", _twin, reads=(0, 1, 2, 3), writes=(1, 2, 3, 4), spares=_spares)
 _ADAM_UNSCALING = dataclasses.replace(_ADAM, writes=(0, 1, 2, 3, 4))
 _ADAM_SCALED = dataclasses.replace(_ADAM, scratch=(0,))
 _ADAM_2019 = dataclasses.replace(_ADAM, kernel="adam_2019", twin=_adam_2019_torch, spares=2)

@@ -1,6 +1,7 @@
 """The private PyTorch names that operations rely on. (Those of amp's O1 are in `apex.amp._autograd_casts`.)"""
 
 import functools
+import importlib
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from apex._runtime.torch_private.lookup import find, note_gone
+from apex._runtime.torch_private.profiling import is_profiled
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
@@ -44,7 +47,11 @@ def constant_when_compiled(function: Any) -> Any:
 
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply` without its Python wrapper, which serves only transforms. For plain eager code."""
-    return super(torch.autograd.Function, function).apply
+    try:
+        return super(torch.autograd.Function, function).apply
+    except AttributeError:
+        note_gone("torch._C._FunctionBase.apply")
+        return function.apply
 
 
 _keys_of = torch._C._dispatch_keys
@@ -83,30 +90,43 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(version_of, tensors))
 
 
+# A table that cannot be read is taken to hold a hook.
+_optimizer_module = importlib.import_module("torch.optim.optimizer")
+_global_pre_hooks = find("_global_optimizer_pre_hooks", _optimizer_module, otherwise=True)
+_global_post_hooks = find("_global_optimizer_post_hooks", _optimizer_module, otherwise=True)
+
+
 def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(_global_optimizer_post_hooks or getattr(optimizer, "_optimizer_step_post_hooks", None))
-
-
-def is_profiled() -> bool:
-    return torch.autograd._profiler_enabled()
+    try:
+        return bool(_global_post_hooks or optimizer._optimizer_step_post_hooks)
+    except AttributeError as error:
+        note_gone(f"torch.optim.Optimizer.{error.name}")
+        return True
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler is waiting for `step`."""
-    return bool(
-        torch.autograd._profiler_enabled()
-        or _global_optimizer_pre_hooks
-        or optimizer._optimizer_step_pre_hooks
-        or _global_optimizer_post_hooks
-        or optimizer._optimizer_step_post_hooks
-    )
+    try:
+        return bool(
+            is_profiled()
+            or _global_pre_hooks
+            or optimizer._optimizer_step_pre_hooks
+            or _global_post_hooks
+            or optimizer._optimizer_step_post_hooks
+        )
+    except AttributeError as error:
+        note_gone(f"torch.optim.Optimizer.{error.name}")
+        return True
+
+
+_has_context = find("_C._cuda_hasPrimaryContext", is_expected=torch.backends.cuda.is_built(), otherwise=lambda _: True)
 
 
 def gpus_in_use() -> int:
-    """On how many this process has run anything."""
+    """On how many this process has run anything. Where PyTorch does not tell, all are counted."""
     if not torch.cuda.is_initialized():
         return 0
-    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
+    return sum(map(_has_context, range(torch.cuda.device_count())))
 
 
 def is_in_backward() -> bool:
@@ -144,13 +164,17 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor]:
     """`list(module.parameters())` in a third of the time."""
     found: dict[int, Any] = {}
     seen, pending = set(), [module]
-    while pending:
-        if (current := pending.pop()) is not None and current not in seen:
-            seen.add(current)
-            for p in current._parameters.values():
-                found[id(p)] = p
-            if current._modules:
-                pending += reversed(list(current._modules.values()))  # type: ignore[arg-type]
+    try:
+        while pending:
+            if (current := pending.pop()) is not None and current not in seen:
+                seen.add(current)
+                for p in current._parameters.values():
+                    found[id(p)] = p
+                if current._modules:
+                    pending += reversed(list(current._modules.values()))  # type: ignore[arg-type]
+    except AttributeError as error:
+        note_gone(f"torch.nn.Module.{error.name}")
+        return list(module.parameters())
     found.pop(id(None), None)
     return list(found.values())
 

@@ -5,6 +5,18 @@ from typing import Any
 
 from torch import nn
 
+from apex._runtime.torch_private.lookup import note_gone
+
+
+def weight_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, without its slow way round through `nn.Module.__getattr__` for parameters."""
+    try:
+        own = module._parameters
+    except AttributeError:
+        note_gone("torch.nn.Module._parameters")
+        own = {}
+    return own[name] if name in own else getattr(module, name)
+
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())

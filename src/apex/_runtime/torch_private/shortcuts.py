@@ -1,9 +1,8 @@
 """Private names that only save time. Where one has gone, public ones do its work, after one warning."""
 
 import functools
-import operator
+import itertools
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,30 +10,19 @@ import torch
 from torch import Tensor
 
 from apex._runtime.torch_private import holds_its_values
-
-
-def _find(path: str, root: Any = torch, is_expected: bool = True) -> Any:
-    try:
-        return operator.attrgetter(path)(root)
-    except AttributeError:
-        if is_expected:
-            warnings.warn(
-                f"{root.__name__}.{path} has gone, so apex takes longer on the host. Its results are the same.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return None
-
+from apex._runtime.torch_private.lookup import find
 
 _HAS_GPUS = torch.backends.cuda.is_built()
-_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
-_empty_on_gpu = _find("_C._dynamo.guards._empty_strided_cuda")
-_current_gpu = _find("_C._cuda_getDevice", is_expected=_HAS_GPUS) or torch.cuda.current_device
-_compare_addresses = _find("_C._tensors_data_ptrs_at_indices_equal", is_expected=False)  # not in every release
-_environment = _find("environ._data", os)
+_TensorGuards = find("_C._dynamo.guards.TensorGuards")
+_empty_on_gpu = find("_C._dynamo.guards._empty_strided_cuda")
+_current_gpu = find("_C._cuda_getDevice", is_expected=_HAS_GPUS) or torch.cuda.current_device
+_compare_addresses = find("_C._tensors_data_ptrs_at_indices_equal", is_expected=False)  # not in every release
+_environment = find("environ._data", os)
+_flatten = find("_utils._flatten_dense_tensors")
+_unflatten = find("_utils._unflatten_dense_tensors")
 
 # During a backward pass: whether another may run over the same graph.
-is_graph_retained: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
+is_graph_retained: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
 
 
 def variable_test(name: str) -> Callable[[], bool]:
@@ -88,3 +76,20 @@ def appending_empty(like: Tensor) -> Callable[[list[Any]], None]:
         return lambda table: table.append(public())
     quick = functools.partial(_empty_on_gpu, *layout, like.dtype)
     return lambda table: table.append(quick() if _current_gpu() == index else public())
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """The elements of one or more tensors in one vector. One contiguous tensor gives a view."""
+    if _flatten:
+        return _flatten(tensors)
+    vectors = [tensor.contiguous().view(-1) for tensor in tensors]
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+
+
+def unflattened(flat: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views into `flat`, with the shapes of `tensors`, except that an empty one may be a vector."""
+    if _unflatten:
+        return _unflatten(flat, tensors)
+    starts = itertools.accumulate(map(Tensor.numel, tensors), initial=0)
+    # Not `split`, whose views autograd does not let anyone write.
+    return [flat.narrow(0, start, like.numel()).view(like.shape) for start, like in zip(starts, tensors)]

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from apex._runtime.torch_private.profiling import profiler
 from apex.pyprof._range_names import encode
 
 
 def is_profiling() -> bool:
     """Whether a profiler runs, on any thread. False in code that is being compiled, which must not depend on it."""
-    return not torch.compiler.is_compiling() and torch.autograd.profiler._is_profiler_enabled
+    return not torch.compiler.is_compiling() and profiler._is_profiler_enabled
 
 
 def named_range(name: str) -> Any:
