@@ -18,6 +18,11 @@ from apex._runtime.torch_private.profiling import profiler
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
 
+if triton.knobs.runtime.interpret:
+    from apex._kernels.launch.interpreter import keep_masks_boolean
+
+    keep_masks_boolean()
+
 
 class _Recording(threading.local):
     recorder: Any = None  # set by `replay` while it watches this thread
