@@ -14,6 +14,7 @@ from apex._runtime.torch_private.lookup import find, note_gone
 from apex._runtime.torch_private.profiling import is_profiled
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_plain_eager() -> bool:
@@ -28,8 +29,8 @@ def is_plain_eager() -> bool:
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting()`, which in PyTorch 2.11 is true under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    """Up to PyTorch 2.11, the public function is true under torch.compile too. 2.16 has no flag."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def is_plainly_compiled() -> bool:
