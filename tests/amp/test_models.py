@@ -16,7 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from apex import amp
 from apex.normalization import FusedLayerNorm
-from support import assert_close
+from support import assert_close, torchscript
 from support.amp import make_model, train
 from support.optimizers import are_equal
 
@@ -119,8 +119,8 @@ def test_compiled_models(level, when, transform):
     x = torch.randn(5, 6)
     convert = {
         "compile": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
-        "trace": lambda model: torch.jit.trace(model, x, check_trace=False),
-        "script": torch.jit.script,
+        "trace": lambda model: torchscript.trace(model, x, check_trace=False),
+        "script": torchscript.script,
         "fx": torch.fx.symbolic_trace,
     }[transform]
     model = nn.Sequential(nn.Linear(6, 6), FusedLayerNorm(6))

@@ -18,7 +18,7 @@ from apex.contrib.optimizers.distributed_fused_adam import (
     _multi_tensor_copy,
 )
 from apex.parallel.LARC import LARC
-from support import ROOT, assert_close, no_host_sync
+from support import ROOT, assert_close, no_host_sync, torchscript
 from support.data_parallel import Branches, data, loss_of, weights_of
 from support.optimizers import are_equal
 from support.ranks import on_ranks
@@ -283,7 +283,7 @@ def overlapping(rank, options):
     for optimizer in optimizers if options else ():
         optimizer.init_param_buffer()
     aliases = {model: model[2].weight.detach()[3:].t() for model in models}
-    scripts = {model: torch.jit.script(model) for model in models}
+    scripts = {model: torchscript.script(model) if torchscript.EXISTS else model for model in models}
     compiled = {model: torch.compile(lambda m=model: m[1].bias + m(tokens), backend="eager") for model in models}
     uses = [
         lambda model: model(tokens),

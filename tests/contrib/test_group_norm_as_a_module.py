@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from apex.contrib.group_norm import GroupNorm
 from apex.normalization import InstanceNorm3dNVFuser
-from support import assert_close
+from support import assert_close, torchscript
 
 NORMS = {
     "silu": lambda: GroupNorm(2, 4, act="silu"),
@@ -23,8 +23,8 @@ TRANSFORMS = {
     "dynamic": lambda norm, x: torch.compile(norm, fullgraph=True, backend="eager", dynamic=True),
     "export": lambda norm, x: torch.export.export(norm, (x,)).module(),
     "strict export": lambda norm, x: torch.export.export(norm, (x,), strict=True).module(),
-    "script": lambda norm, x: torch.jit.script(norm),
-    "trace": lambda norm, x: torch.jit.trace(norm, x[:1]),
+    "script": lambda norm, x: torchscript.script(norm),
+    "trace": lambda norm, x: torchscript.trace(norm, x[:1]),
     "fx": lambda norm, x: torch.fx.symbolic_trace(torch.nn.Sequential(norm)),
     "vmap": lambda norm, x: lambda x: torch.vmap(norm)(x[:, None])[:, 0],
     "checkpoint": lambda norm, x: lambda x: checkpoint(norm, x, use_reentrant=False),

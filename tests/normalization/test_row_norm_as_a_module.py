@@ -13,7 +13,7 @@ from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
 from apex.normalization.fused_layer_norm import FusedLayerNormAffineFunction, FusedRMSNormFunction
-from support import assert_close
+from support import assert_close, torchscript
 
 NORMS = {
     "layer": lambda: FusedLayerNorm(8),
@@ -44,8 +44,8 @@ TRANSFORMS = {
     "compile": lambda norm, x: torch.compile(norm, fullgraph=True, backend="aot_eager"),
     "export": lambda norm, x: torch.export.export(norm, (x,)).module(),
     "strict export": lambda norm, x: torch.export.export(norm, (x,), strict=True).module(),
-    "script": lambda norm, x: torch.jit.script(norm),
-    "trace": lambda norm, x: torch.jit.trace(norm, x[:2]),
+    "script": lambda norm, x: torchscript.script(norm),
+    "trace": lambda norm, x: torchscript.trace(norm, x[:2]),
     "fx": lambda norm, x: torch.fx.symbolic_trace(torch.nn.Sequential(norm)),
     "vmap": lambda norm, x: torch.vmap(norm),
     "checkpoint": lambda norm, x: lambda x: checkpoint(norm, x, use_reentrant=False),

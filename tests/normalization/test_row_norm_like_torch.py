@@ -6,7 +6,7 @@ from torch import nn
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from apex.transformer import layers
-from support import FLOATS, assert_close
+from support import FLOATS, assert_close, torchscript
 
 LAYER_NORMS = [FusedLayerNorm, layers.FusedLayerNorm]
 RMS_NORMS = [FusedRMSNorm, MixedFusedRMSNorm]
@@ -43,7 +43,7 @@ def test_an_rms_norm_without_an_eps(kind, memory_efficient, device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [lambda norm: norm, torch.jit.script], ids=["eager", "script"])
+@pytest.mark.parametrize("wrap", [lambda norm: norm, torchscript.script], ids=["eager", "script"])
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
 def test_eps_none_follows_the_dtype(dtype, affine, wrap, device):

@@ -18,7 +18,7 @@ from apex._runtime.torch_private import parameters_of
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel, Reducer, SyncBatchNorm
 from apex.parallel.distributed import flat_dist_call, split_by_type
-from support import assert_close, no_host_sync
+from support import assert_close, no_host_sync, torchscript
 from support.data_parallel import Branches, branches_of, data, grads_of, loss_of, weights_of
 from support.optimizers import are_equal
 from support.ranks import on_ranks
@@ -450,7 +450,8 @@ def train_with_accumulation(rank):
 
 def test_the_quick_walk_finds_what_pytorchs_does():
     shared = nn.Linear(2, 2, bias=False)
-    model = nn.Sequential(Branches(), shared, nn.Sequential(torch.jit.script(nn.Linear(1, 1)), shared), nn.Linear(2, 2))
+    scripted = torchscript.script(nn.Linear(1, 1)) if torchscript.EXISTS else nn.Linear(1, 1)
+    model = nn.Sequential(Branches(), shared, nn.Sequential(scripted, shared), nn.Linear(2, 2))
     model[3].weight, model[0].left = shared.weight, None
     assert list(map(id, parameters_of(model))) == list(map(id, model.parameters()))
 

@@ -13,14 +13,14 @@ from apex import amp
 from apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from apex.contrib.groupbn import BatchNorm2d_NHWC
 from apex.parallel import SyncBatchNorm, convert_syncbn_model, create_syncbn_process_group
-from support import assert_close
+from support import assert_close, torchscript
 from support.batch_norm import check_step, formula, make_layer, randomised, widened
 
 TRANSFORMS = {
     "compile": lambda norm, x: torch.compile(norm, fullgraph=True, backend="aot_eager"),
     "dynamic": lambda norm, x: torch.compile(norm, fullgraph=True, backend="eager", dynamic=True),
     "export": lambda norm, x: torch.export.export(norm, (x,)).module(),
-    "trace": lambda norm, x: torch.jit.trace(norm, x[:2]),
+    "trace": lambda norm, x: torchscript.trace(norm, x[:2]),
     "fx": lambda norm, x: torch.fx.symbolic_trace(nn.Sequential(norm)),
     "checkpoint": lambda norm, x: lambda x: checkpoint(norm, x, use_reentrant=False),
     "deepcopy": lambda norm, x: copy.deepcopy(norm),

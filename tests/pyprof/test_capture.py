@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from apex import pyprof
 from apex.pyprof._calls import TensorSpec, read_marker
 from apex.pyprof._read import load
-from support import run_python
+from support import run_python, torchscript
 from support.pyprof import traced
 
 X = torch.rand(4, 6)
@@ -206,7 +206,7 @@ def test_wrap_keeps_results_and_names_the_call(tmp_path):
 
     extension, instance = types.ModuleType("extension"), nn.Linear(6, 6)
     extension.scale = lambda x, by, note: x * by
-    scripted = torch.jit.trace(nn.ReLU(), X)
+    scripted = torchscript.trace(nn.ReLU(), X) if torchscript.EXISTS else nn.ReLU()
     owners = [Double, Owner, Owner, extension, extension, instance, scripted]
     for owner, name in zip(owners, ["forward", "method", "make", "scale", "scale", "forward", "forward"]):
         pyprof.nvtx.wrap(owner, name)
