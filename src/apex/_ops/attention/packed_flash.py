@@ -113,9 +113,11 @@ def _engine(qkv: Tensor, dropout: float) -> Engine:
     q = qkv[:, 0].transpose(0, 1)[None]
     cuda: Any = torch.backends.cuda
     parameters = cuda.SDPAParams(q, q, q, None, dropout, False, False)
-    if cuda.can_use_flash_attention(parameters):
+    if private_operators.HAS_PACKED_FLASH and cuda.can_use_flash_attention(parameters):
         return "flash"
-    return "efficient" if not dropout and cuda.can_use_efficient_attention(parameters) else "padded"
+    if private_operators.HAS_PACKED_EFFICIENT and not dropout and cuda.can_use_efficient_attention(parameters):
+        return "efficient"
+    return "padded"
 
 
 @constant_when_compiled
