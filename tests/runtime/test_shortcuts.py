@@ -5,50 +5,83 @@ import types
 import pytest
 import torch
 
-from apex._runtime.torch_private import shortcuts
+from apex._ops.attention import packed
+from apex._runtime.torch_private import (
+    bare_apply,
+    constant_when_compiled,
+    has_step_post_hooks,
+    is_step_observed,
+    operators,
+    parameters_of,
+    shortcuts,
+)
+from apex._runtime.torch_private.lookup import note_gone
+from apex._runtime.torch_private.modules import weight_of
+from apex.optimizers import FusedSGD
 from support import run_python
 
-PROGRAM = """
-import os, sys, warnings, torch, torch._dynamo
-owner, name = {owner}, "{name}"
-kept = getattr(owner, name)
-delattr(owner, name)
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    if owner is os.environ:  # which cannot itself do without
-        os.environ = type("Plain", (dict,), {{}})({{os.fsdecode(k): os.fsdecode(v) for k, v in kept.items()}})
-        setattr(owner, name, kept)
-    from apex.normalization import FusedLayerNorm
-    from apex.optimizers import FusedSGD
-assert sum(name in str(warning.message) for warning in caught) == 1
-device = "cuda" if torch.cuda.is_available() else "cpu"
-ours, theirs = FusedLayerNorm(8).to(device), torch.nn.LayerNorm(8).to(device)
-optimizers = FusedSGD(ours.parameters(), lr=0.01), torch.optim.SGD(theirs.parameters(), lr=0.01)
-for rows in [2] * 10 + [3]:
-    x = torch.randn(rows, 8, device=device)
-    for norm, optimizer in zip((ours, theirs), optimizers):
-        optimizer.zero_grad()
-        (norm(x) * x).sum().backward()
-        optimizer.step()
-torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-"""
+
+def test_training_without_any_of_them():
+    pytest.importorskip("triton")
+    interprets = str(int(not torch.cuda.is_available()))
+    done = run_python("-m", "support.without_shortcuts", APEX_BACKEND="triton", TRITON_INTERPRET=interprets)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_this_pytorch_has_them_all():
+    """Otherwise every user of it gets a warning."""
+    program = "import apex.optimizers, apex.RNN, apex._runtime.torch_private.shortcuts"
+    done = run_python("-c", program)
+    assert done.returncode == 0 and "has gone" not in done.stderr, done.stderr
+
+
+class Without:
+    """Stands for an object that lacks one attribute."""
+
+    def __init__(self, whole, name):
+        self.whole, self.name = whole, name
+
+    def __getattr__(self, name):
+        return getattr(object() if name == self.name else self.whole, name)
 
 
 @pytest.mark.parametrize(
-    "path",
+    ("name", "holds"),
     [
-        "torch._C._dynamo.guards.TensorGuards",
-        "torch._C._dynamo.guards._empty_strided_cuda",
-        "torch._C._autograd._get_current_graph_task_keep_graph",
-        "os.environ._data",
+        ("_parameters", lambda layer: weight_of(layer, "bias") is layer.bias),
+        ("_parameters", lambda layer: list(map(id, parameters_of(layer))) == [id(layer.weight), id(layer.bias)]),
+        ("_modules", lambda layer: list(map(id, parameters_of(layer))) == [id(layer.weight), id(layer.bias)]),
+        ("_optimizer_step_pre_hooks", is_step_observed),
+        ("_optimizer_step_post_hooks", is_step_observed),
+        ("_optimizer_step_post_hooks", has_step_post_hooks),
     ],
 )
-def test_training_without(path):
-    pytest.importorskip("triton")
-    owner, _, name = path.rpartition(".")
-    interprets = str(int(not torch.cuda.is_available()))
-    done = run_python("-c", PROGRAM.format(owner=owner, name=name), APEX_BACKEND="triton", TRITON_INTERPRET=interprets)
-    assert done.returncode == 0, done.stderr[-2000:]
+def test_an_object_without(name, holds, recwarn):
+    note_gone.cache_clear()
+    whole = torch.nn.Linear(1, 1)
+    whole = FusedSGD(whole.parameters(), lr=0.1) if "optimizer" in name else whole
+    assert holds(Without(whole, name)) and holds(Without(whole, name))
+    assert sum(f"{name} has gone" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_a_function_without_a_bare_apply(monkeypatch, recwarn):
+    class Function:  # whose base has no `apply`
+        apply = abs
+
+    note_gone.cache_clear()
+    monkeypatch.setattr(torch.autograd, "Function", Function)
+    assert [bare_apply(Function), bare_apply(Function), len(recwarn)] == [abs, abs, 1]
+
+
+@pytest.mark.parametrize(
+    ("gone", "engine"), [((), "flash"), (("FLASH",), "efficient"), (("FLASH", "EFFICIENT"), "padded")]
+)
+def test_packed_attention_takes_an_engine_that_is_there(gone, engine, monkeypatch):
+    for kind in ("flash", "efficient"):
+        monkeypatch.setattr(torch.backends.cuda, f"can_use_{kind}_attention", lambda _: True)
+    for kind in gone:
+        monkeypatch.setattr(operators, f"HAS_PACKED_{kind}", False)
+    assert packed._engine(torch.ones(2, 3, 1, 8), 0.0) == engine
 
 
 @pytest.mark.parametrize("is_gone", [False, True])
@@ -99,3 +132,17 @@ def test_this_tritons_launcher_is_known(gpu):
 
     probe.probe(torch.empty(0, device=gpu).device)
     assert probe.Compiled.entry_of in entries.QUICK
+
+
+def test_a_triton_without_its_builder_leaves_the_verdict_to_the_probe(monkeypatch):
+    probe = pytest.importorskip("apex._kernels.launch.probe")
+    monkeypatch.setenv("CC", "/no/such/compiler")
+    with pytest.raises(OSError, match="/no/such/compiler"):
+        probe._build_an_empty_module()
+    monkeypatch.delattr("triton.runtime.build._build")
+    probe._build_an_empty_module()
+
+
+def test_a_constant_is_marked_as_the_public_decorator_marks_it():
+    ours, theirs = constant_when_compiled(lambda: 0), torch.compiler.assume_constant_result(lambda: 0)
+    assert vars(ours) == vars(theirs) != {}

@@ -7,8 +7,12 @@ import torch
 
 from apex._runtime.torch_private.lookup import find
 
+_asks = find("autograd._profiler_enabled")
+_has_switch = find("autograd.profiler._is_profiler_enabled") is not None
+CAN_TELL = _has_switch or _asks is not None
+
 # On this thread. Where nothing tells, a range too many does no harm.
-is_profiled: Callable[[], bool] = find("autograd._profiler_enabled", otherwise=lambda: True)
+is_profiled: Callable[[], bool] = _asks or (lambda: True)
 
 
 class _AskingEachTime:
@@ -18,7 +22,7 @@ class _AskingEachTime:
 
 
 # `profiler._is_profiler_enabled` tells of any thread. Launches read it, as Inductor's do: no call is as cheap.
-profiler: Any = _AskingEachTime() if find("autograd.profiler._is_profiler_enabled") is None else torch.autograd.profiler
+profiler: Any = torch.autograd.profiler if _has_switch else _AskingEachTime()
 
 # (name, arguments, keywords) -> a context manager. The public range keeps only the name, so it has a time but no cost.
 operator_range: Callable[[str, list[Any], dict[str, Any]], Any] = find(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from apex._runtime.torch_private import profiling
 from apex.pyprof._capture.list_sizes import noted_list_sizes
 from apex.pyprof._capture.module_paths import module_ranges
 from apex.pyprof._capture.nvtx_mirror import mirrored_nvtx
@@ -31,7 +32,7 @@ def profile(
     `stacks` records source lines and `modules` the attribute paths of layers. Both slow the host down.
     """
     target = check_writable(path)
-    if is_profiling():
+    if profiling.CAN_TELL and is_profiling():
         raise RuntimeError("a profiler is already running, and PyTorch allows only one. End the outer one first.")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".pyprof", dir=target.parent)))
