@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from apex._kernels.launch.launcher import Bound, recording
 from apex._runtime.signatures import remembered
+from apex._runtime.torch_private import dispatch_modes
 from apex._runtime.torch_private.profiling import profiler
 from apex._runtime.torch_private.shortcuts import appending_empty
 
@@ -42,6 +43,8 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if dispatch_modes():  # selective checkpointing must see the same operators each time
+            return function(*arguments)
         script = script_for(arguments)
         if script.recorded is None:
             script.calls += 1

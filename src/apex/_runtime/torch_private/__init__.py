@@ -28,6 +28,10 @@ def is_plain_eager() -> bool:
     )
 
 
+# How many `TorchDispatchMode`s see this thread's operators.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
 def is_exporting() -> bool:
     """Up to PyTorch 2.11, the public function is true under torch.compile too. 2.16 has no flag."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
