@@ -14,7 +14,7 @@ from apex._runtime.gate import PLAIN_TYPES, backend
 from apex._runtime.registration import Registered, Results
 from apex._runtime.signatures import remembered
 from apex._runtime.torch_private import bare_apply, holds_its_values, is_lazy_zero, is_plain_eager, is_plainly_compiled
-from apex._runtime.torch_private.shortcuts import is_graph_retained
+from apex._runtime.torch_private.shortcuts import is_last_use_of_saved
 
 # Elements. An estimate of where an operator begins to repay the host time of calling it.
 LEAST_COMPILED = 2**22
@@ -73,7 +73,7 @@ class Operation:
     backward: Callable[..., Results]  # on the kernels: the gradients, from (gradient, *kept, *options)
     backward_shapes: Callable[..., Results]
     backward_twin: Callable[..., Results]  # differentiable, if gradients are enabled
-    # In the place of `backward`, when no other can follow. It may overwrite or return results that were not shown.
+    # In the place of `backward`, when nothing else can see the results that were not shown. It may overwrite them.
     backward_once: Callable[..., Results] | None = None
 
     def forward_twin(self, *arguments: Any) -> Results:
@@ -226,7 +226,7 @@ class Operation:
                 return *self.backward_twin(given[0], *ctx.saved_tensors, *route.options, of_last=given[-1]), *nothing
             wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
             if route.path is _KERNEL and not is_grad_enabled() and is_plain_eager() and _are_just_memory(grads):
-                run = self.backward_once if self.backward_once and not is_graph_retained() else self.backward
+                run = self.backward_once if self.backward_once and is_last_use_of_saved(ctx) else self.backward
                 return *run(*grads, *ctx.saved_tensors, *route.options, *wanted), *nothing
             if all(grad is None for grad in grads):
                 return (None,) * count + nothing

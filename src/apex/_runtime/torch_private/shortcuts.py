@@ -20,9 +20,21 @@ _compare_addresses = find("_C._tensors_data_ptrs_at_indices_equal", is_expected=
 _environment = find("environ._data", os)
 _flatten = find("_utils._flatten_dense_tensors")
 _unflatten = find("_utils._unflatten_dense_tensors")
+_unpack_hook = find("_C._autograd.SavedTensor.unpack_hook", is_expected=False)  # not in every release
 
 # During a backward pass: whether another may run over the same graph.
 is_graph_retained: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
+
+
+def is_last_use_of_saved(ctx: Any) -> bool:
+    """During a backward pass: whether no other may follow, and what `ctx` saved has been with nobody else.
+
+    A saved-tensor hook may keep a tensor, or give back one that is shared. Checkpointing's computes its own afresh.
+    """
+    if not _unpack_hook or is_graph_retained():
+        return False
+    hooks = map(_unpack_hook.fget, ctx._raw_saved_tensors)
+    return all(hook is None or getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
 
 
 def variable_test(name: str) -> Callable[[], bool]:
