@@ -7,6 +7,7 @@ from apex._ops.dense.operation import DENSE_LAYER
 from apex._ops.focal_loss import focal_loss
 from apex._ops.group_norm.operation import GROUP_NORM
 from apex._ops.head.operations import HEAD_LOSS, HEAD_ROWS
+from apex._ops.mlp import MLP
 from apex._ops.rope.function import ROPE
 from apex._ops.row_norm.operation import ROW_NORM
 from apex._ops.scaled_softmax import scaled_softmax
@@ -23,6 +24,7 @@ OPERATIONS: tuple[Operation, ...] = (
     HEAD_LOSS,
     HEAD_ROWS,
     PACKED_ATTENTION,
+    MLP,
     ROPE,
     ROW_NORM,
     scaled_softmax,

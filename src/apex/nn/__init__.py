@@ -2,5 +2,6 @@
 
 from apex.nn import functional
 from apex.nn.loss import LinearCrossEntropyLoss
+from apex.nn.mlp import MLP, GatedMLP
 
-__all__ = ["LinearCrossEntropyLoss", "functional"]
+__all__ = ["MLP", "GatedMLP", "LinearCrossEntropyLoss", "functional"]

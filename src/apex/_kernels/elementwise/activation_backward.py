@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.column_sums import column_sums
+from apex._kernels.elementwise.activations import activate
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
 
@@ -16,16 +17,12 @@ from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_
 @triton.jit
 def _through(grad: tl.tensor, kept: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """`kept` is the activation's output, except for GELU, where it is the input."""
-    if ACTIVATION == "relu":
-        result = tl.where(kept <= 0, 0.0, grad)
-    elif ACTIVATION == "sigmoid":
+    if ACTIVATION == "sigmoid":
         result = grad * kept * (1 - kept)
+    elif ACTIVATION == "relu":
+        result = activate(kept, grad, "relu")[1]
     else:
-        # The tanh form of GELU is z·σ(u) with u = 2·sqrt(2/π)·(z + 0.044715·z³).
-        square = kept * kept
-        gate = tl.sigmoid(kept * (1.5957691216057308 + 0.07135481627260025 * square))
-        slope = 1.5957691216057308 + 0.21406444881780073 * square
-        result = grad * (gate + kept * gate * (1 - gate) * slope)
+        result = activate(kept, grad, "gelu_tanh")[1]
     return result
 
 
