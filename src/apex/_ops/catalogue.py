@@ -9,6 +9,7 @@ from apex._ops.group_norm.operation import GROUP_NORM
 from apex._ops.head.operations import HEAD_LOSS, HEAD_ROWS
 from apex._ops.mlp import MLP
 from apex._ops.rope.function import ROPE
+from apex._ops.rotary.operation import ROTARY
 from apex._ops.row_norm.operation import ROW_NORM
 from apex._ops.scaled_softmax import scaled_softmax
 from apex._ops.transducer.joint import TRANSDUCER_JOINT
@@ -26,6 +27,7 @@ OPERATIONS: tuple[Operation, ...] = (
     PACKED_ATTENTION,
     MLP,
     ROPE,
+    ROTARY,
     ROW_NORM,
     scaled_softmax,
     TRANSDUCER_JOINT,
