@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apex._ops.rotary.settings import Settings, settle
 from apex._ops.rotary.twin import rotary_backward_torch, rotary_torch
+from apex._runtime.gate import kernels
 from apex._runtime.operation import Operation, Results
 
 MOST_FEATURES = 4096  # a program holds whole heads
@@ -67,10 +68,8 @@ class Rotary(Operation):
         k_dtype: torch.dtype,
         output_dtype: torch.dtype,
     ) -> Results:
-        from apex._kernels.rotary.forward import rotate
-
-        options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
-        return rotate(q, k, q_weight, k_weight, cos, sin, *options, output_dtype, output_dtype, False)
+        options = (interleaved, heads_dim, eps, one_plus, q_order, k_order, output_dtype, output_dtype)
+        return kernels("rotary.forward").rotate(q, k, q_weight, k_weight, cos, sin, *options, False)
 
     def forward_shapes(self, q: Tensor, k: Tensor | None, *others: Any) -> Results:
         settings = Settings(*others[4:])
@@ -108,11 +107,9 @@ class Rotary(Operation):
             return None, dk, None, dweight
         options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
         if eps is None:
-            from apex._kernels.rotary.forward import rotate
-
+            rotate = kernels("rotary.forward").rotate
             return *rotate(q_grad, k_grad, None, None, cos, sin, *options, q_dtype, k_dtype, True), None, None
-        from apex._kernels.rotary.backward import backward
-
+        backward = kernels("rotary.backward").backward
         return backward(q_grad, k_grad, q, k, q_weight, k_weight, cos, sin, *options, wanted[2:])
 
     def backward_shapes(self, q_grad: Tensor | None, k_grad: Tensor | None, *others: Any) -> Results:
