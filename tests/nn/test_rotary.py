@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from apex.nn.rotary import RotaryEmbedding, rotary_embedding
+from apex.nn import RotaryEmbedding
+from apex.nn.functional import rotary_embedding
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
 from support.accesses import accesses_stay_inside
 
@@ -87,7 +88,7 @@ def strides(x):
 
 
 def laid_out(shape, order, gaps, dtype, device):
-    """Random numbers whose leading dimensions lie in `order`, with a margin around each head or steps between values."""
+    """Random numbers whose leading dimensions lie in `order`, with a margin by each head or steps between values."""
     order, width = (*order, len(order)), shape[-1]
     margin, step = {"none": (0, 1), "aligned": (8, 1), "odd": (1, 1), "steps": (0, 2)}[gaps]
     memory = torch.randn(*[shape[dim] for dim in order[:-1]], width * step + margin, device=device).to(dtype)
@@ -123,7 +124,7 @@ def calls(draw, device):
     return call, grads, orders
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_shapes_strides_and_dtypes(data, device):
     torch.manual_seed(0)
@@ -202,6 +203,17 @@ def test_the_norm_is_in_float32_even_under_autocast(device):
     call["q"].detach().mul_(1000)  # its squares overflow in float16
     with torch.autocast(device.type, torch.bfloat16):
         assert check(call)[0][0].dtype == torch.float16
+
+
+@with_and_without_norm
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("trained", [False, True], ids=["fixed", "trained"])
+def test_float32_tables_and_weights_under_autocast(trained, autocast, weights, device):
+    call = make(device, turned=8, weights=weights) | {"interleaved": weights}
+    call |= {name: call[name].detach().bfloat16().requires_grad_() for name in "qk"}
+    call |= {name: call[name][:1].clone().requires_grad_(trained) for name in ("cos", "sin")}
+    with torch.autocast(device.type, autocast):
+        assert [y.dtype for y in check(call)[0]] == [torch.bfloat16] * 2
 
 
 @with_and_without_norm

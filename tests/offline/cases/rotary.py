@@ -1,6 +1,6 @@
 import torch
 
-from apex.nn.rotary import rotary_embedding
+from apex.nn.functional import rotary_embedding
 
 WIDE = ["rotary.forward._rotary", "rotary.backward._rotary_norm_backward"]
 
@@ -19,3 +19,4 @@ def run():
     both_ways((16, 8), 128, 128, weights=True)
     both_ways((3, None), 80, 32, torch.float32, norm=True)
     both_ways((7, 1), 96, 48, torch.float16, torch.float32, weights=True, interleaved=True, zero_centered=True)
+    both_ways((4, 1), 1024, 1024, table_dtype=torch.float32, weights=True)  # shared memory limits the stages

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import Launcher, multiprocessors
+from apex._kernels.launch.launcher import Launcher
 from apex._kernels.launch.replay import replayed
 from apex._kernels.rotary import plan
 from apex._kernels.rotary.tiles import (
@@ -187,18 +187,18 @@ def backward(
     ]
     summed = [dweight for dweight in dweights if dweight is not None]
     inputs = (q_grad, k_grad, q, k)
-    tiles, sizes, constants = plan.plan(plan.NORM_BACKWARD, (cos, sin), inputs, outputs, heads_dim, interleaved)
-    programs = min(tiles, multiprocessors(q.device) * max(1, plan.RESIDENT_WARPS // constants["num_warps"]))
+    tiling = plan.plan(plan.NORM_BACKWARD, (cos, sin), inputs, outputs, heads_dim, interleaved)
+    programs, stages = plan.programs_and_stages(tiling, (cos, sin), inputs)
     shares = q.new_empty((len(summed), programs, q.shape[3]), dtype=torch.float32) if summed else None
     _rotary_norm_backward(
         q.device,
         (programs,),
-        *(*inputs, *outputs, *weights, cos, sin, shares, eps, tiles, *sizes),
-        **constants,
+        *(*inputs, *outputs, *weights, cos, sin, shares, eps, tiling.tiles, *tiling.sizes),
+        **tiling.constants,
         ONE_PLUS=one_plus,
         Q_SHARE=int(dweights[0] is not None),
         K_SHARE=int(dweights[1] is not None),
-        STAGES=plan.STAGES,
+        STAGES=stages,
     )
     if shares is not None:
         column_sums(shares, *summed)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._kernels.launch.launcher import cdiv, next_power_of_2
+from apex._kernels.launch.launcher import cdiv, multiprocessors, next_power_of_2, shared_memory
 
 MOST_WARPS = 8  # with more, a thread could not have the registers that the norm's backward needs
 
@@ -23,7 +23,7 @@ ROTATION = Budget(6, 4)
 NORM_FORWARD = Budget(6, 4)
 NORM_BACKWARD = Budget(3, 2)  # a piece takes twice the registers there
 RESIDENT_WARPS = 8  # of the norm's backward, on a multiprocessor
-STAGES = 1  # of its loop
+STAGES = 3  # of its loop. Each but the first prefetches a tile into shared memory
 
 
 class Plan(NamedTuple):
@@ -69,6 +69,19 @@ def plan(
         "num_warps": min(cdiv(rows * block, warp_elements), MOST_WARPS),
     }
     return Plan(cdiv(length, rows // heads) * batch * bands, (batch, length, *strides), constants)
+
+
+def programs_and_stages(plan: Plan, tables: Sequence[Tensor], inputs: Sequence[Any]) -> tuple[int, int]:
+    """Of the norm's backward: as many as fit in shared memory, so that all programs run at once."""
+    constants, device = plan.constants, inputs[0].device
+    pieces = [cdiv(constants[count], constants["HEADS"] * constants["BANDS"]) for count in ("Q_HEADS", "K_HEADS")]
+    lane_bytes = sum(table.element_size() for table in tables)
+    lane_bytes += sum(pieces[i % 2] * x.element_size() for i, x in enumerate(inputs) if x is not None)
+    tile_bytes = constants["ROWS"] * 2 * constants["BLOCK"] * lane_bytes
+    room = shared_memory(device) - 8192  # for the sums across warps
+    stages = min(STAGES, 1 + room // tile_bytes)
+    resident = min(RESIDENT_WARPS // constants["num_warps"], room // max(1, (stages - 1) * tile_bytes))
+    return min(plan.tiles, multiprocessors(device) * max(1, resident)), stages
 
 
 def unspecialised(*tensors: str) -> list[str]:
