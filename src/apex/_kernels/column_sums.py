@@ -14,6 +14,7 @@ def _column_sums(
     shares: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    third: tl.tensor,
     programs: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
@@ -32,11 +33,18 @@ def _column_sums(
         tl.store(first + columns, tl.sum(total, 0), (columns < width) & (plane == 0))
     if second is not None:
         tl.store(second + columns, tl.sum(total, 0), (columns < width) & (plane == 1))
+    if third is not None:
+        tl.store(third + columns, tl.sum(total, 0), (columns < width) & (plane == 2))
 
 
-def column_sums(shares: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor | None = None) -> None:
-    """`shares` is (1 or 2, programs, width). Its planes are summed into `first` and `second`."""
+def column_sums(
+    shares: torch.Tensor,
+    first: torch.Tensor | None,
+    second: torch.Tensor | None = None,
+    third: torch.Tensor | None = None,
+) -> None:
+    """`shares` is (1 to 3, programs, width). Its planes are summed into `first`, `second` and `third`."""
     planes, programs, width = shares.shape
     block = 8 if width <= 256 else 16 if width <= 2048 else 32 if width <= 16384 else 256
     grid = (cdiv(width, block), planes)
-    _column_sums(shares.device, grid, shares, first, second, programs, width, ROWS=4096 // block, BLOCK=block)
+    _column_sums(shares.device, grid, shares, first, second, third, programs, width, ROWS=4096 // block, BLOCK=block)

@@ -10,6 +10,8 @@ from apex._ops.head.operations import HEAD_LOSS, HEAD_ROWS
 from apex._ops.mlp import MLP
 from apex._ops.rope.function import ROPE
 from apex._ops.rotary.operation import ROTARY
+from apex._ops.row_norm.add import ADD_ROW_NORM
+from apex._ops.row_norm.gated import GATED_ROW_NORM
 from apex._ops.row_norm.operation import ROW_NORM
 from apex._ops.scaled_softmax import scaled_softmax
 from apex._ops.transducer.joint import TRANSDUCER_JOINT
@@ -29,6 +31,8 @@ OPERATIONS: tuple[Operation, ...] = (
     ROPE,
     ROTARY,
     ROW_NORM,
+    ADD_ROW_NORM,
+    GATED_ROW_NORM,
     scaled_softmax,
     TRANSDUCER_JOINT,
     TRANSDUCER_LOSS,

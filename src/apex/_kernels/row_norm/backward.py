@@ -40,7 +40,7 @@ from apex._kernels.row_norm.tiles import (
 
 
 @triton.jit
-def _source(
+def source_of(
     dy: tl.tensor,
     saved: tl.tensor,
     bias: tl.tensor,
@@ -59,7 +59,7 @@ def _source(
 
 
 @triton.jit
-def _load_terms(source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor) -> tl.tuple:
+def load_terms(source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor) -> tl.tuple:
     """dy and x̂, zero where masked. x̂ comes from the saved input or, given `least_gain`, from the saved output."""
     dy, saved, present, mean, rstd = source[:5]
     mask = present & part[2]
@@ -98,18 +98,18 @@ def _row_norm_sums(
     head, interior = measure_row((row % PERIOD).to(tl.int32), width, ALIGN, PERIOD)
     first, length = stretch_of(interior, ALIGN, BLOCK)
     await_previous(EARLY)
-    source = _source(dy, saved, bias, means, rstds, row, True, interior_start(row, width, head, ALIGN))
+    source = source_of(dy, saved, bias, means, rstds, row, True, interior_start(row, width, head, ALIGN))
     products = tl.zeros((BLOCK,), tl.float32)
     totals = tl.zeros((BLOCK,), tl.float32)
     for i in range((length - 1) // BLOCK + 1):
         part = piece(first + i * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
         gain = load_gain(weight, part, ONE_PLUS)
-        grad, normalised = _load_terms(source, part, gain, width, least_gain)
+        grad, normalised = load_terms(source, part, gain, width, least_gain)
         products += grad * gain * normalised
         totals += grad * gain
     ends = edges(tl.arange(0, 16), width, head, interior, tl.program_id(1) == 0 if PERIOD > 1 else False)
     end_gain = load_gain(weight, ends, ONE_PLUS)
-    end_grad, end_normalised = _load_terms(source, ends, end_gain, width, least_gain)
+    end_grad, end_normalised = load_terms(source, ends, end_gain, width, least_gain)
     sums += 2 * (row * tl.num_programs(1) + tl.program_id(1))
     tl.store(sums, tl.sum(products) + tl.sum(end_grad * end_gain * end_normalised))
     tl.store(sums + 1, tl.sum(totals) + tl.sum(end_grad * end_gain))
@@ -172,7 +172,7 @@ def _row_norm_backward(
     for tile in tl.range(program, (rows - 1) // ROWS + 1, programs, num_stages=STAGES):
         row = rows_of(tile, ROWS, PERIOD)
         present, start = row < rows, interior_start(row, width, head, ALIGN)
-        source = _source(dy, saved, bias, means, rstds, row, present, start)
+        source = source_of(dy, saved, bias, means, rstds, row, present, start)
         g: tl.tuple = ()
         normalised: tl.tuple = ()
         products: tl.tuple = ()
@@ -180,7 +180,7 @@ def _row_norm_backward(
         new_dbias: tl.tuple = ()
         for i in tl.static_range(len(parts)):
             gain = gains[i] if HOLD_GAIN else load_gain(weight, parts[i], ONE_PLUS)
-            grad, values = _load_terms(source, parts[i], gain, width, least_gain)
+            grad, values = load_terms(source, parts[i], gain, width, least_gain)
             g += (grad * gain,)
             normalised += (values,)
             products += (g[i] * values,)
@@ -245,6 +245,7 @@ def backward(
         stretches = count_stretches(rows, width, device)
         sums = torch.empty((rows, stretches, 2), dtype=torch.float32, device=device)
         _row_norm_sums(device, (rows, stretches), *inputs, sums, width, least_gain, **constants, **STRETCH)
+    holds_gain = schedule.block * schedule.pieces <= HOLD_UP_TO
     _row_norm_backward(
         device,
         (programs * bands,),
@@ -255,8 +256,10 @@ def backward(
         ROWS=schedule.rows,
         BLOCK=schedule.block,
         PIECES=schedule.pieces,
-        STAGES=stages_that_fit(schedule, sizes[0] + sizes[1], sizes[2] + sizes[3], shared_memory(device)),
-        HOLD_GAIN=schedule.block * schedule.pieces <= HOLD_UP_TO,
+        STAGES=stages_that_fit(
+            schedule, sizes[0] + sizes[1], 0 if holds_gain else sizes[2] + sizes[3], shared_memory(device)
+        ),
+        HOLD_GAIN=holds_gain,
         num_warps=schedule.warps,
     )
     if shares is not None:

@@ -27,7 +27,7 @@ from apex._kernels.row_norm.tiles import (
 
 
 @triton.jit
-def _affine(
+def affine(
     normalised: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -38,6 +38,33 @@ def _affine(
     if bias is not None:
         result += load_float(bias + part[1], part[2])
     return result
+
+
+@triton.jit
+def statistics(
+    values: tl.tuple,
+    parts: tl.tuple,
+    origin: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    PIECES: tl.constexpr,
+) -> tl.tuple:
+    """Stores and returns the mean and the reciprocal deviation of rows that are measured from `origin`."""
+    mean = 0.0
+    if means is not None:
+        mean = row_sum(values, PIECES) / width
+        tl.store(means + row, origin + mean, present)
+    squares: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        centred = tl.where(parts[i][2], values[i] - mean, 0.0)
+        squares += (centred * centred,)
+    rstd = tl.rsqrt(row_sum(squares, PIECES) / width + eps)
+    tl.store(rstds + row, rstd, present)
+    return mean, rstd
 
 
 @Launcher
@@ -71,18 +98,9 @@ def _row_norm_forward(
     for i in tl.static_range(len(parts)):
         mask = present & parts[i][2]
         values += (tl.where(mask, load_float(x + start + parts[i][0], mask) - origin, 0.0),)
-    mean = 0.0
-    if means is not None:
-        mean = row_sum(values, PIECES) / width
-        tl.store(means + row, origin + mean, present)
-    squares: tl.tuple = ()
+    mean, rstd = statistics(values, parts, origin, means, rstds, row, present, width, eps, PIECES)
     for i in tl.static_range(len(parts)):
-        centred = tl.where(parts[i][2], values[i] - mean, 0.0)
-        squares += (centred * centred,)
-    rstd = tl.rsqrt(row_sum(squares, PIECES) / width + eps)
-    tl.store(rstds + row, rstd, present)
-    for i in tl.static_range(len(parts)):
-        result = _affine((values[i] - mean) * rstd, weight, bias, parts[i], ONE_PLUS)
+        result = affine((values[i] - mean) * rstd, weight, bias, parts[i], ONE_PLUS)
         tl.store(y + start + parts[i][0], result, present & parts[i][2])
 
 
@@ -176,12 +194,12 @@ def _row_norm_forward_wide(
         tl.store(rstds + row, rstd, is_first)
         if means is not None:
             tl.store(means + row, origin + mean, is_first)
-        tl.store(y + ends[0], _affine((at_ends - mean) * rstd, weight, bias, ends, ONE_PLUS), ends[2])
+        tl.store(y + ends[0], affine((at_ends - mean) * rstd, weight, bias, ends, ONE_PLUS), ends[2])
         blocks = (length - 1) // BLOCK + 1
         for i in range(blocks):  # backwards: the end was read last
             part = piece(first + (blocks - 1 - i) * BLOCK + tl.arange(0, BLOCK), width, head, first + length)
             values = tl.load(x + part[0], part[2], eviction_policy="evict_first").to(tl.float32) - origin
-            result = _affine((values - mean) * rstd, weight, bias, part, ONE_PLUS)
+            result = affine((values - mean) * rstd, weight, bias, part, ONE_PLUS)
             tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
 
 

@@ -1,15 +1,16 @@
 """The launch settings of the row-norm kernels, by rule. `tiles` explains the terms."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from apex._kernels.launch.launcher import cdiv, multiprocessors, next_power_of_2
+from apex._kernels.launch.launcher import cdiv, multiprocessors, next_power_of_2, shared_memory
 
 NARROW = 256  # the widest row that `split_narrow_row` is for
 HOLD_UP_TO = 8192  # beyond this width, backward reads the gain again for every row, to spare registers
+REGISTERS = 65536  # of a multiprocessor
 
 # Where wide rows are too few to fill the GPU, each is cut into stretches, with a program for each.
 MOST_STRETCHES = tl.constexpr(128)
@@ -82,10 +83,45 @@ def backward_schedule(interior: int, align: int, period: int, sums_per_column: i
     return Schedule(rows, block, pieces, warps, max(3, min(1 + round(49152 / (programs * tile_bytes)), 4)), programs)
 
 
+def fused_forward(width: int) -> dict[str, Any]:
+    """The constants of a forward kernel that does more than the norm. Its rows fit in registers, and have no edges."""
+    align = math.gcd(width, 8)
+    rows, block, pieces, warps = forward_tiling(width, align, 1)
+    return {"ALIGN": align, "ROWS": rows, "BLOCK": block, "PIECES": pieces, "num_warps": warps}
+
+
+def fused_schedule(width: int, held: int, element_bytes: int) -> Schedule:
+    """For its backward, which has `held` values in registers for each element, not counting the gain."""
+    schedule = backward_schedule(width, math.gcd(width, 8), 1, 1, element_bytes)
+    rows, block, pieces, warps, stages, programs = schedule
+    # A program that found no registers would wait for another to finish all its rows.
+    resident = max(1, REGISTERS // ((held + 1) * rows * block * pieces + 64 * 32 * warps))
+    if resident < programs:
+        return schedule._replace(stages=stages + (stages == 3), programs_per_multiprocessor=resident)
+    return schedule
+
+
+def fused_backward(
+    device: torch.device, rows: int, groups: int, width: int, held: int, element_bytes: int, gain_bytes: int
+) -> tuple[int, dict[str, Any]]:
+    """How many programs share the `rows` of each group, and their constants."""
+    schedule = fused_schedule(width, held, element_bytes)
+    resident = multiprocessors(device) * schedule.programs_per_multiprocessor
+    holds_gain = (held + 1) * schedule.block * schedule.pieces <= 5 * HOLD_UP_TO
+    return min(cdiv(rows, schedule.rows), max(1, resident // groups)), {
+        "ALIGN": math.gcd(width, 8),
+        "ROWS": schedule.rows,
+        "BLOCK": schedule.block,
+        "PIECES": schedule.pieces,
+        "STAGES": stages_that_fit(schedule, element_bytes, 0 if holds_gain else gain_bytes, shared_memory(device)),
+        "HOLD_GAIN": holds_gain,
+        "num_warps": schedule.warps,
+    }
+
+
 def stages_that_fit(schedule: Schedule, element_bytes: int, gain_bytes: int, room: int) -> int:
-    """Each stage but the first prefetches a tile into shared memory, with its gains unless they are held."""
-    held = schedule.block * schedule.pieces <= HOLD_UP_TO
-    stage = schedule.rows * (schedule.block * schedule.pieces * (element_bytes + (0 if held else gain_bytes)) + 16)
+    """Each stage but the first prefetches a tile into shared memory, with `gain_bytes` for gains that are not held."""
+    stage = schedule.rows * (schedule.block * schedule.pieces * (element_bytes + gain_bytes) + 16)
     return min(schedule.stages, 1 + (room - 16384) // stage)
 
 

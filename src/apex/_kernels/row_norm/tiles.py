@@ -111,6 +111,14 @@ def load_gain(weight: tl.tensor, part: tl.tuple, ONE_PLUS: tl.constexpr) -> tl.t
     return gain
 
 
+@triton.jit
+def store_share(share: tl.tensor, sums: tl.tuple, interior: tl.tensor) -> None:
+    """Adds up the rows of a tile of running sums, which has no edges."""
+    for i in tl.static_range(len(sums)):
+        columns = i * sums[i].shape[1] + tl.arange(0, sums[i].shape[1])[None, :]
+        tl.store(share + columns, tl.sum(sums[i], 0, keep_dims=True), columns < interior)
+
+
 @Launcher
 @triton.jit(do_not_specialize=["width"])
 def _row_norm_shift(
@@ -134,6 +142,10 @@ def _row_norm_shift(
 def contiguous(*tensors: torch.Tensor | None) -> list[Any]:
     """Asks first, so that a replay has nothing to repeat for those that are."""
     return [tensor if tensor is None or tensor.is_contiguous() else tensor.contiguous() for tensor in tensors]
+
+
+def element_bytes(*tensors: torch.Tensor | None) -> int:
+    return sum(tensor.element_size() for tensor in tensors if tensor is not None)
 
 
 def shifted(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from apex._ops.row_norm.dtypes import NAMED_OUTPUTS, Output
 from apex._ops.row_norm.operation import ROW_NORM, is_small
-from apex._ops.row_norm.settings import Output, Settings, as_shape
+from apex._ops.row_norm.settings import Settings, as_shape
 from apex._ops.row_norm.twin import row_norm_backward_torch
 from apex._runtime.autograd import GatedFunction
 from apex._runtime.gate import PLAIN_TYPES, backend, use_kernel
@@ -46,7 +47,8 @@ def row_norm(
         and x.is_cuda
         and weight.dtype is dtype
         and (bias is None or bias.dtype is dtype)
-        and type(shape) is torch.Size
+        and isinstance(shape, tuple)
+        and (output in NAMED_OUTPUTS or output is dtype)
         and not (memory_efficient or one_plus or torch.is_autocast_enabled("cuda") or backend() == "triton")
     ):
         if not centred:

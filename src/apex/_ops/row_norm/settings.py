@@ -2,15 +2,14 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from apex._runtime.precision import HALF_DTYPES, autocast_dtype, compute_dtype
-
-# Whose dtype the output has. "half weight" is the input's, except that float32 input follows a 16-bit weight.
-Output = Literal["input", "weight", "half weight"]
+from apex._ops.row_norm.dtypes import Output, output_dtype
+from apex._runtime.operands import check_device, check_floating
+from apex._runtime.precision import autocast_dtype, compute_dtype
 
 
 class Settings(NamedTuple):
@@ -45,20 +44,35 @@ def settle(
         _check_shapes(x, weight, bias, shape)
     if not x.is_floating_point():
         raise RuntimeError(f"input has dtype {x.dtype}, but a norm needs floating-point input.")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_floating(name, parameter)
+            check_device(name, parameter, x)
     if eps is None:
         if centred:
             raise TypeError("eps is None, which only an RMS norm takes. Give a layer norm a number, such as 1e-5.")
         eps = torch.finfo(compute_dtype(x)).eps  # as in torch.nn.RMSNorm
-    dtype = x.dtype
-    if weight is not None and output == "weight":
-        dtype = weight.dtype
     # Autocast casts the output only: a float32 residual stream can exceed float16's range.
     cast_to = autocast_dtype(x) if autocast else None
-    if cast_to is not None:
-        dtype = dtype if dtype == torch.float64 else cast_to
-    elif weight is not None and output == "half weight" and dtype == torch.float32 and weight.dtype in HALF_DTYPES:
-        dtype = weight.dtype
+    dtype = output_dtype(output, x, x.dtype, weight, bias, centred)
+    if cast_to is not None and dtype != torch.float64:
+        dtype = cast_to
     return Settings(shape, float(eps), centred, bool(one_plus), bool(memory_efficient), x.dtype, dtype)
+
+
+def check_operand(name: str, tensor: Tensor, shape: Sequence[int], owner: str, x: Tensor) -> None:
+    """`tensor` must be floating-point, lie where the input `x` does, and have `shape`, which `owner` names."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but it must be a tensor.")
+    if not torch.jit.is_tracing() and tensor.shape != shape:
+        raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but {owner} is {tuple(shape)}.")
+    check_floating(name, tensor)
+    check_device(name, tensor, x)
+
+
+def fits_registers(width: int, held: int) -> bool:
+    """Whether a multiprocessor holds a row with `held` values for each element. Narrow accesses need more addresses."""
+    return width <= (16384 if held <= 3 else 12288 if held == 4 else 8192) // (2 if width % 4 else 1)
 
 
 def as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:

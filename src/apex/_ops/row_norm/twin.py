@@ -91,7 +91,8 @@ def _operands(
     dtype = x.dtype
     alike = (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
     # On the CPU, layer_norm sums the gradients of 16-bit parameters in 16 bits.
-    is_exact = alike and not settings.one_plus and (dtype == torch.float32 or not x.is_cpu)
+    is_precise = dtype == torch.float32 or (dtype == settings.output_dtype and not x.is_cpu)
+    is_exact = alike and not settings.one_plus and is_precise
     if native and is_exact and not (torch.jit.is_tracing() if settings.centred else _is_spelled_out()):
         return x, weight, bias
     dtype = compute_dtype(x, weight, bias)
