@@ -232,11 +232,11 @@ def test_it_touches_nothing_outside_its_tensors(width, kernel_device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_on_the_cpu_dropout_is_pytorchs(dtype):
-    x, residual, weight, bias, input_bias = leaves = problem("cpu", 9, 40, dtype=dtype)
+    leaves = problem("cpu", 9, 40, dtype=dtype)
     torch.manual_seed(1)
     total, after = call(*leaves, dropout=0.3)[1], torch.rand(())
     torch.manual_seed(1)
-    is_kept = F.dropout(torch.ones_like(x), 0.3) != 0
+    is_kept = F.dropout(torch.ones_like(leaves[0]), 0.3) != 0
     assert torch.rand(()) == after
     assert_close(total, formula(*doubles(*leaves), is_kept.double() / 0.7)[1])
 
