@@ -1,0 +1,1 @@
+"""Finds patterns in a model, and puts `apex.nn` in their place."""
