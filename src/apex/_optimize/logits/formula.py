@@ -38,6 +38,11 @@ class Formula(NamedTuple):
             input, weight, bias = edit(input, weight, bias)
         return input if self.axis == input.dim() - 1 else input.movedim(self.axis, -1), weight, bias
 
+    def is_larger_than_its_value(self) -> bool:
+        """Whether the input that it holds on to takes more memory than the logits would."""
+        classes, features = self.weight.shape
+        return features * self.input.itemsize > classes * self.dtype.itemsize
+
     def evaluate(self, dtype: torch.dtype) -> Tensor:
         input, weight, bias = [None if t is None else t.to(self.dtype) for t in self.operands()]
         logits = F.linear(input, weight, bias).to(dtype)  # type: ignore[arg-type]

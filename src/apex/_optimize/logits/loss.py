@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from apex._optimize.logits.family import Readers
 from apex._optimize.logits.formula import Formula
@@ -16,7 +15,7 @@ from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.precision import autocast_dtype, compute_dtype
 from apex._runtime.torch_private import is_plain_eager
 from apex._runtime.torch_private.shortcuts import is_graph_retained
-from apex._runtime.torch_private.subclasses import function_of, will_run
+from apex._runtime.torch_private.subclasses import function_of, passes_gradients_on, will_run
 from apex.nn.loss import linear_cross_entropy
 
 
@@ -129,7 +128,9 @@ def _are_class_weights(weight: Any, logits: Tensor) -> bool:
 
 def _comes_straight_from_head(logits: Tensor) -> bool:
     """PyTorch's own nodes are those of the operators in the formula. Another's backward could be anything."""
-    node: Any = logits.grad_fn
-    while node is not None and not isinstance(node, BackwardCFunction):
-        node = node.next_functions[0][0] if node.next_functions else None
-    return function_of(node) is Linear
+    edge: Any = logits.grad_fn, logits.output_nr
+    while (node := edge[0]) is not None and node.next_functions:
+        if (function := function_of(node)) is not None and not passes_gradients_on(node):
+            return function is Linear
+        edge = node.next_functions[0 if function is None else edge[1]]
+    return False

@@ -87,7 +87,7 @@ def _index(formula: Formula, layout: Tensor, indices: Sequence[Tensor | None]) -
         return None
     rows = layout.shape[:-1]
     picked = aten.index(torch.arange(rows.numel(), device=formula.input.device).view(rows), indices)
-    formula = formula.on_rows(lambda x: x.reshape(-1, x.shape[-1])[picked.clone()].view(*picked.shape, x.shape[-1]))
+    formula = formula.on_rows(lambda x: x.reshape(-1, x.shape[-1])[picked].view(*picked.shape, x.shape[-1]))
     return formula._replace(axis=picked.dim()), layout.new_empty((*picked.shape, layout.shape[-1]))
 
 

@@ -21,6 +21,10 @@ _DIRECT = frozenset(
     "__array__ __cuda_array_interface__ __dlpack__ __format__ __reduce_ex__ __repr__ apply_ const_data_ptr data_ptr "
     "is_shared map2_ map_ numpy share_memory_ storage tolist untyped_storage".split()
 )
+_NO_ADDRESS = (
+    "These logits have no memory of their own, since apex.optimize computes logits only when they are read. "
+    'Use their clone() here, or pass skip=("head",) to apex.optimize.'
+)
 
 
 class LazyLogits(Tensor):
@@ -30,7 +34,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls, value: Value) -> "LazyLogits":
-        tensor = subclasses.hollow_like(cls, value.layout, value.device)
+        tensor = subclasses.hollow_like(cls, value.layout, value.device, _NO_ADDRESS)
         tensor._value = value
         value.family.readers.tensors.append(weakref.ref(tensor))
         return tensor
@@ -120,8 +124,8 @@ def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
         else:
             loss = fused_loss(input, formula, value.family.readers, lambda: _private_copy(input), target, options)
             value.family.note_fusion()
-            if formula.weight.shape[0] * input.itemsize <= formula.weight.shape[1] * formula.input.itemsize:
-                value.family.make_whole("")  # they take less memory than the input that they would hold on to
+            if formula.is_larger_than_its_value():
+                value.family.make_whole("their small size")
             return loss
     return F.cross_entropy(input, target, **options)
 
@@ -158,13 +162,10 @@ def _grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.autograd.grad(outputs, inputs, *args, **kwargs)
 
 
-def _set_data(logits: Tensor, data: Tensor) -> None:
+def _set_data(logits: LazyLogits, data: Tensor) -> None:
     data = _plain(data, "data") if type(data) is LazyLogits else data
-    if type(logits) is not LazyLogits:
-        logits.data = data
-        return
     logits._value.family.make_whole("data")
-    logits.data = subclasses.hollow_like(LazyLogits, data, data.device)
+    logits.data = subclasses.hollow_like(LazyLogits, data, data.device, _NO_ADDRESS)
     logits._value.whole = data.detach()
 
 
@@ -172,5 +173,6 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: _cross_entropy,
     Tensor.register_hook: _register_hook,
     torch.autograd.grad: _grad,
+    Tensor.data.__get__: lambda logits: _plain(logits, "data").data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel.distributed import _DDPSink
 from torch.utils._pytree import tree_map_only
 
 __all__ = ["tree_map_only"]
@@ -15,12 +16,13 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 outside_compiler: Callable[..., Any] = torch._disable_dynamo  # `torch.compiler.disable`, importing at the first call
 
 
-def hollow_like(kind: type, layout: Tensor, device: torch.device) -> Any:
-    """Compiled code that asks for its address gets an error, not a null pointer."""
+def hollow_like(kind: type, layout: Tensor, device: torch.device, refusal: str) -> Any:
+    """C++ code that asks for its address gets `refusal` as an error, not a null pointer."""
     tensor = Tensor._make_wrapper_subclass(
         kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    with without_subclass_functions():
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
     return tensor
 
 
@@ -64,3 +66,8 @@ def will_run(node: Any) -> bool:
 def function_of(node: Any) -> type | None:
     """The autograd Function that made the node, if it is not one of PyTorch's own."""
     return getattr(node, "_forward_cls", None)
+
+
+def passes_gradients_on(node: Any) -> bool:
+    """Whether it is the node that DDP puts on a model's outputs, and each of them has the edge of the same number."""
+    return function_of(node) is _DDPSink and len(node.next_functions) == len(node._input_metadata)
