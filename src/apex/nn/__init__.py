@@ -3,9 +3,17 @@
 from apex.nn import functional
 from apex.nn.loss import LinearCrossEntropyLoss
 from apex.nn.mlp import MLP, GatedMLP
-from apex.nn.rotary import RotaryEmbedding
 from apex.nn.norm import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from apex.nn.rotary import RotaryEmbedding
 
-__all__ = ["MLP", "GatedMLP", "LinearCrossEntropyLoss", "functional"]
-__all__ = ["LinearCrossEntropyLoss", "RotaryEmbedding", "functional"]
-__all__ = ["AddLayerNorm", "AddRMSNorm", "LayerNorm", "LinearCrossEntropyLoss", "RMSNorm", "functional"]
+__all__ = [
+    "MLP",
+    "AddLayerNorm",
+    "AddRMSNorm",
+    "GatedMLP",
+    "LayerNorm",
+    "LinearCrossEntropyLoss",
+    "RMSNorm",
+    "RotaryEmbedding",
+    "functional",
+]

@@ -2,9 +2,18 @@
 
 from apex.nn.loss import linear_cross_entropy, linear_log_probs
 from apex.nn.mlp import gated_mlp, joined_gated_mlp, mlp
-from apex.nn.rotary import rotary_embedding
 from apex.nn.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from apex.nn.rotary import rotary_embedding
 
-__all__ = ["gated_mlp", "joined_gated_mlp", "linear_cross_entropy", "linear_log_probs", "mlp"]
-__all__ = ["linear_cross_entropy", "linear_log_probs", "rotary_embedding"]
-__all__ = ["add_layer_norm", "add_rms_norm", "layer_norm", "linear_cross_entropy", "linear_log_probs", "rms_norm"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "gated_mlp",
+    "joined_gated_mlp",
+    "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "mlp",
+    "rms_norm",
+    "rotary_embedding",
+]

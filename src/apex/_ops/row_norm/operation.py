@@ -75,9 +75,6 @@ class RowNorm(Operation):
         import apex._kernels.row_norm.forward as kernels
 
         return kernels.forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
-        from apex._kernels.row_norm.forward import forward
-
-        return forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
 
     def forward_shapes(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Results:
         settings = Settings(*options)
@@ -108,11 +105,8 @@ class RowNorm(Operation):
     ) -> Results:
         import apex._kernels.row_norm.backward as kernels
 
-        from apex._kernels.row_norm.backward import backward
-
         least = least_gain(eps) if memory_efficient else None
         return kernels.backward(
-        return backward(
             dy, saved, weight, bias, mean, rstd, shape, least, centred, one_plus, input_dtype, wanted[1] or wanted[2]
         )
 
