@@ -10,7 +10,6 @@ from torch import Tensor
 from apex._ops.mlp import passes, twin
 from apex._ops.mlp.checks import check_activation, check_tensors
 from apex._runtime.autograd import gradients_through
-from apex._runtime.gate import kernels
 from apex._runtime.operands import follow_autocast
 from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import autocast_dtype, autocast_off
@@ -70,7 +69,9 @@ class Mlp(Operation):
         transposed: bool,
     ) -> Results:
         tensors = x, gate, up, down, gate_bias, up_bias, down_bias
-        return passes.forward(kernels("elementwise.mlp"), *tensors, form, activation, transposed)
+        import apex._kernels.elementwise.mlp as kernels
+
+        return passes.forward(kernels, *tensors, form, activation, transposed)
 
     def forward_shapes(self, x: Tensor, gate: Any, up: Any, down: Tensor, *others: Any) -> Results:
         form, _, transposed = others[3:]
@@ -102,7 +103,9 @@ class Mlp(Operation):
         wanted = _among((x, gate, up, down, gate_bias, up_bias, down_bias), wanted)
         kept = x, gate, up, down, first, second
         with autocast_off(dy):
-            found = passes.backward(kernels("elementwise.mlp"), False, dy, *kept, form, activation, transposed, wanted)
+            import apex._kernels.elementwise.mlp as kernels
+
+            found = passes.backward(kernels, False, dy, *kept, form, activation, transposed, wanted)
         # The results of an operator may not share memory.
         return *found[:4], *[None if dbias is None else dbias.clone() for dbias in found[4:]]
 
@@ -110,7 +113,9 @@ class Mlp(Operation):
         # If this pass fails part way, autograd must refuse to run it again on what it has overwritten.
         torch.autograd.graph.increment_version(others[7])
         with autocast_off(dy):
-            return passes.backward(kernels("elementwise.mlp"), True, dy, *others[:4], *others[7:])
+            import apex._kernels.elementwise.mlp as kernels
+
+            return passes.backward(kernels, True, dy, *others[:4], *others[7:])
 
     def backward_shapes(self, dy: Tensor, *others: Any) -> Results:
         wanted = _among(others[:7], others[-1])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from apex._ops.rotary.settings import Settings, settle
 from apex._ops.rotary.twin import rotary_backward_torch, rotary_torch
-from apex._runtime.gate import kernels
 from apex._runtime.operation import Operation, Results
 
 MOST_FEATURES = 4096  # a program holds whole heads
@@ -69,7 +68,9 @@ class Rotary(Operation):
         output_dtype: torch.dtype,
     ) -> Results:
         options = (interleaved, heads_dim, eps, one_plus, q_order, k_order, output_dtype, output_dtype)
-        return kernels("rotary.forward").rotate(q, k, q_weight, k_weight, cos, sin, *options, False)
+        import apex._kernels.rotary.forward as kernels
+
+        return kernels.rotate(q, k, q_weight, k_weight, cos, sin, *options, False)
 
     def forward_shapes(self, q: Tensor, k: Tensor | None, *others: Any) -> Results:
         settings = Settings(*others[4:])
@@ -107,10 +108,12 @@ class Rotary(Operation):
             return None, dk, None, dweight
         options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
         if eps is None:
-            rotate = kernels("rotary.forward").rotate
+            from apex._kernels.rotary.forward import rotate
+
             return *rotate(q_grad, k_grad, None, None, cos, sin, *options, q_dtype, k_dtype, True), None, None
-        backward = kernels("rotary.backward").backward
-        return backward(q_grad, k_grad, q, k, q_weight, k_weight, cos, sin, *options, wanted[2:])
+        import apex._kernels.rotary.backward as kernels
+
+        return kernels.backward(q_grad, k_grad, q, k, q_weight, k_weight, cos, sin, *options, wanted[2:])
 
     def backward_shapes(self, q_grad: Tensor | None, k_grad: Tensor | None, *others: Any) -> Results:
         weights, settings, wanted = others[2:4], Settings(*others[6:-1]), others[-1]

@@ -14,7 +14,7 @@ from apex._ops.row_norm.dtypes import Output, output_dtype
 from apex._ops.row_norm.function import row_norm
 from apex._ops.row_norm.operation import ROW_NORM, is_small
 from apex._ops.row_norm.settings import Settings, as_shape, check_operand, fits_registers, settle
-from apex._runtime.gate import backend, kernels
+from apex._runtime.gate import backend
 from apex._runtime.operation import Operation, Path, Results
 from apex._runtime.precision import autocast_dtype, compute_dtype
 from apex._runtime.torch_private import is_plain_eager
@@ -111,11 +111,15 @@ class AddRowNorm(Operation):
         output_dtype: torch.dtype,
     ) -> Results:
         if _is_unchanged(residual, x_bias, dropout):
-            forward = kernels("row_norm.forward").forward
-            y, mean, rstd = forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
+            import apex._kernels.row_norm.forward as plain
+
+            y, mean, rstd = plain.forward(x, weight, bias, shape, eps, centred, one_plus, output_dtype)
             return y, x, mean, rstd
-        forward = kernels("row_norm.add").forward
-        return forward(x, residual, weight, bias, x_bias, seed, shape, eps, centred, one_plus, dropout, output_dtype)
+        import apex._kernels.row_norm.add as kernels
+
+        return kernels.forward(
+            x, residual, weight, bias, x_bias, seed, shape, eps, centred, one_plus, dropout, output_dtype
+        )
 
     def forward_shapes(self, x: Tensor, residual: Any, *others: Any) -> Results:
         settings = AddSettings(*others[4:])
@@ -144,8 +148,10 @@ class AddRowNorm(Operation):
         output_dtype: torch.dtype,
         wanted: Sequence[bool],
     ) -> Results:
-        backward, kept = kernels("row_norm.add").backward, (total, weight, bias, x_bias, seed, mean, rstd)
-        return backward(dy, dtotal, *kept, shape, one_plus, dropout, x_dtype, residual_dtype, wanted)
+        import apex._kernels.row_norm.add as kernels
+
+        kept = total, weight, bias, x_bias, seed, mean, rstd
+        return kernels.backward(dy, dtotal, *kept, shape, one_plus, dropout, x_dtype, residual_dtype, wanted)
 
     def backward_shapes(
         self, dy: Any, dtotal: Any, total: Tensor, weight: Any, bias: Any, x_bias: Any, seed: Any, *others: Any

@@ -13,7 +13,6 @@ from apex._ops.row_norm.dtypes import Output
 from apex._ops.row_norm.function import row_norm
 from apex._ops.row_norm.settings import as_shape, check_operand, fits_registers, settle
 from apex._runtime.autograd import gradients_through
-from apex._runtime.gate import kernels
 from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import autocast_dtype, compute_dtype
 
@@ -82,8 +81,9 @@ class GatedRowNorm(Operation):
         gate_first: bool,
         output_dtype: torch.dtype,
     ) -> Results:
-        forward = kernels("row_norm.gated").forward
-        return forward(x, gate, weight, shape, group_size, eps, one_plus, gate_first, output_dtype)
+        import apex._kernels.row_norm.gated as kernels
+
+        return kernels.forward(x, gate, weight, shape, group_size, eps, one_plus, gate_first, output_dtype)
 
     def forward_shapes(self, x: Tensor, gate: Any, weight: Any, *options: Any) -> Results:
         settings = GatedSettings(*options)
@@ -105,8 +105,9 @@ class GatedRowNorm(Operation):
         output_dtype: torch.dtype,
         wanted: Sequence[bool],
     ) -> Results:
-        backward = kernels("row_norm.gated").backward
-        return backward(dy, x, gate, weight, rstd, shape, group_size, one_plus, gate_first, wanted[2])
+        import apex._kernels.row_norm.gated as kernels
+
+        return kernels.backward(dy, x, gate, weight, rstd, shape, group_size, one_plus, gate_first, wanted[2])
 
     def backward_shapes(self, dy: Tensor, x: Tensor, gate: Any, weight: Any, *others: Any) -> Results:
         return [None if t is None else t.new_empty(t.shape) for t in (x, gate, weight if others[-1][2] else None)]
