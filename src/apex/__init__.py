@@ -20,17 +20,21 @@ from apex import (
     parallel,
     transformer,
 )
+from apex._optimize.api import explain, float32_state_dict, optimize
 from apex._runtime.gate import uses_kernels
 
 __all__ = [
     "amp",
     "contrib",
+    "explain",
+    "float32_state_dict",
     "fp16_utils",
     "fused_dense",
     "mlp",
     "multi_tensor_apply",
     "nn",
     "normalization",
+    "optimize",
     "optimizers",
     "parallel",
     "transformer",

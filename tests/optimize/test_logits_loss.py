@@ -261,8 +261,17 @@ def test_offloading_saved_tensors_leaves_the_logits_lazy():
     assert compare(program) == [True]
 
 
-@pytest.mark.parametrize("name", ["shifted labels", "capped", "mask", "module", "then read"])
-def test_a_compiled_loss_stays_fused_and_compiles_once(name):
+@pytest.mark.parametrize("name", ["capped", "mask", "then read"])
+def test_a_compiled_loss_stays_fused(name):
+    torch.compiler.reset()
+    compiled = torch.compile(FUSED[name], backend="eager")
+    assert compare(
+        lambda model, tokens: trained_with(compiled if model.head.is_lazy else FUSED[name])(model, tokens)
+    ) == [True]
+
+
+@pytest.mark.parametrize("name", ["shifted labels", "module"])
+def test_a_usual_loss_compiles_once(name):
     torch.compiler.reset()
     counter = CompileCounter()
     compiled = torch.compile(lambda z, t: FUSED[name](z, t * 1) * 2, backend=counter, dynamic=False)

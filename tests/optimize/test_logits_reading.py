@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map
-from torch.utils.flop_counter import FlopCounterMode
 
 from apex._optimize.logits import lazy_logits
 from apex.optimizers import FusedAdam
-from support.logits import CLASSES, FEATURES, causal_loss, compare, pair
+from support.logits import CLASSES, causal_loss, compare, pair
 
 
 def saved_and_loaded(tensor):
@@ -80,10 +79,8 @@ def test_reading_after_backward(name):
 
 def test_what_takes_their_address_behind_pythons_back_gets_an_error():
     model, _, tokens = pair()
-    other = torch.zeros(1)
-    other.data = model(tokens, with_loss=False)
-    with pytest.raises(RuntimeError, match=r"no memory of their own.*skip"):
-        other.sum()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(model(tokens, with_loss=False))
 
 
 STEPS = [
@@ -135,13 +132,14 @@ def test_any_sequence_of_operations(steps):
         torch.testing.assert_close(got[1:], want[1:])
 
 
-def test_the_logits_are_computed_once():
+def test_the_logits_are_computed_once(monkeypatch):
     model, _, tokens = pair()
     logits = model(tokens, with_loss=False)
     shifted, doubled = logits[:, 1:].contiguous(), logits.double()
-    with FlopCounterMode(display=False) as counter:
-        shifted.argmax(), logits.sum(), doubled.max(), causal_loss(logits, tokens)
-    assert counter.get_total_flops() == 2 * 15 * FEATURES * CLASSES and model.head.reports == ["argmax"]
+    products, linear = [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *tensors: products.append(tensors) or linear(*tensors))
+    shifted.argmax(), logits.sum(), doubled.max(), causal_loss(logits, tokens)
+    assert len(products) == 1 and model.head.reports == ["argmax"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -23,7 +23,13 @@ MODELS = {
     "GPT2LMHeadModel": SMALL,
     "BertForMaskedLM": {**SMALL, "intermediate_size": 16},
     "BartForConditionalGeneration": {**SMALL, **BART},
-    "T5ForConditionalGeneration": {**SMALL, "d_kv": 8, "d_ff": 16, "decoder_start_token_id": 0},
+    "T5ForConditionalGeneration": {
+        **SMALL,
+        "num_decoder_layers": 1,
+        "d_kv": 8,
+        "d_ff": 16,
+        "decoder_start_token_id": 0,
+    },
 }
 
 

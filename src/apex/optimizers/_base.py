@@ -26,7 +26,7 @@ from apex.optimizers._interface_2019 import Given
 from apex.optimizers._lost_updates import LostUpdates
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step, UpdateRule
-from apex.optimizers._storage import PLAIN_STORAGE, Storage
+from apex.optimizers._storage import Storage, chosen_storage
 from apex.optimizers._storage.dithered import add_noise
 
 Closure = Callable[[], Any] | None
@@ -152,7 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @functools.cached_property
     def _early_masters(self) -> dict[Tensor, Tensor]:
-        """Those that a caller has asked for before they were needed. Subclasses take any state for the whole of it."""
+        """Masters or remainders from before their first step. Others take any state for the whole of it."""
         return {}
 
     @functools.cached_property
@@ -163,7 +163,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def _storage(self) -> Storage:
-        return PLAIN_STORAGE
+        return chosen_storage(self)
 
     def _update(self, step: Step) -> None:
         raise NotImplementedError
@@ -282,7 +282,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             counts.append(step.advanced(group.get("step", 0), group["bias_correction"] or bool(dithered)))
             step.plan.then(group.__setitem__, "step", counts[-1])
         if dithered:
-            add_noise(step.batches, dithered, counts, self._caches.tables)
+            add_noise(step.batches, dithered, [counts[batch.number] for batch in step.batches], self._caches.tables)
         return counts
 
     # Groups, masters and checkpoints.
@@ -299,7 +299,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             on_device(group, "step", device)
 
     def _own_masters(self) -> Masters:
-        models, masters = list(self._early_masters), list(self._early_masters.values())
+        early = self._early_masters if self._storage.weights.key == MASTER else {}
+        models, masters = list(early), list(early.values())
         for p, entry in self.state.items():
             if isinstance(entry, dict) and MASTER in entry:
                 models.append(p)
@@ -316,7 +317,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group, own in zip(saved["param_groups"], self.param_groups) if self._early_masters else ():
             for key, p in zip(group["params"], own["params"]):
                 if p in self._early_masters:
-                    saved["state"][key] = {**saved["state"].get(key, {}), MASTER: self._early_masters[p]}
+                    extra = {self._storage.weights.key: self._early_masters[p]}
+                    saved["state"][key] = {**saved["state"].get(key, {}), **extra}
         _checkpoint.finish_saving(saved, self._storage, self._own_masters(), self.capturable)
 
     def _install(self, states: dict[Tensor, dict[str, Any]], old_groups: list[Group], old_states: Any) -> None:
@@ -325,7 +327,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             initial = self._storage.new if self._held_by_graph.is_captured else None
             refill(old_groups, self.param_groups, old_states, states, initial)
         self.state.update(states)
-        self._early_masters.clear()
+        for p in states.keys() & self._early_masters.keys():  # a checkpoint without masters leaves the weights exact
+            if self._storage.weights.key in states[p]:
+                del self._early_masters[p]
         self._caches.tables.clear()
         self._caches.lost_updates.note_step(None)
         self._own_masters().note_loaded()

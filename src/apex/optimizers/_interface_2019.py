@@ -13,6 +13,7 @@ from apex._ops.clipping import clipped_factor
 from apex._ops.updates.adam import adam_2019
 from apex._ops.updates.moments import Moments
 from apex.optimizers._batches import Rows
+from apex.optimizers._counts import advance_counts
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
 
@@ -58,7 +59,8 @@ class Adam2019:
         return [state.get("step", 0 if new else fallback) for state, new in zip(rows.states, is_new)]
 
     def _update(self, step: Step) -> None:
-        self._part_idle_counts(step)
+        of_groups = [group.get("step") for group in self._optimizer.param_groups]
+        counts = iter(advance_counts(step, self._optimizer.state, of_groups))
         for number, members in itertools.groupby(step.batches, lambda batch: batch.number):
             batches, group, factor = list(members), self._optimizer.param_groups[number], step.factor
             if (limit := group.get("max_grad_norm") or 0) > 0:
@@ -66,28 +68,11 @@ class Adam2019:
                 norm = scaling.total_norm([batch.lists for batch in batches]) if given is None else given
                 factor = clipped_factor(factor, norm, limit)
             for batch in batches:
-                count = step.advanced(batch.label, group["bias_correction"])
-                step.plan.then(self._store, batch.params, count)
                 moments = Moments.of(
-                    group["betas"], count, group["bias_correction"], True, group.get("maximize", False)
+                    group["betas"], next(counts), group["bias_correction"], True, group.get("maximize", False)
                 )
                 options = (group["lr"], group["eps"], group["weight_decay"], self._optimizer.eps_inside_sqrt)
                 adam_2019(batch.lists, moments, *options, factor, step.skip, step.plan)
         for group in self._optimizer.param_groups:
             if "step" in group:  # the modern rule has run too, or a checkpoint brought its count
                 step.plan.then(group.__setitem__, "step", step.advanced(group["step"], False))
-
-    def _part_idle_counts(self, step: Step) -> None:
-        """A parameter without a gradient gets a copy of any count that is about to advance."""
-        shared = [batch.label for batch in step.batches] + [group.get("step") for group in self._optimizer.param_groups]
-        if advancing := {id(count): count for count in shared if isinstance(count, Tensor)}:
-            active, copies = {id(p) for batch in step.batches for p in batch.params}, {}
-            for p, entry in self._optimizer.state.items():
-                if id(p) not in active and isinstance(entry, dict) and (key := id(entry.get("step"))) in advancing:
-                    if key not in copies:
-                        copies[key] = advancing[key].clone()
-                    step.plan.then(entry.__setitem__, "step", copies[key])
-
-    def _store(self, params: list[Tensor], count: Any) -> None:
-        for p in params:
-            self._optimizer.state[p]["step"] = count

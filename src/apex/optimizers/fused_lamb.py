@@ -14,7 +14,6 @@ from apex.optimizers._base import Closure, FusedOptimizer, Params
 from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 
 
 class FusedLAMB(FusedOptimizer):
@@ -86,10 +85,6 @@ class FusedLAMB(FusedOptimizer):
     def step(self, closure: Closure = None, grad_scaler: Any = None, *, context: StepContext = PLAIN) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
         return self._step(closure, context, grad_scaler)
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self)
 
     def _update(self, step: Step) -> None:
         self._update_by_norm(step, self._gradient_norm(step) if self.defaults["max_grad_norm"] else 0.0)

@@ -18,12 +18,25 @@ from apex._runtime.torch_private.subclasses import outside_compiler, tree_map_on
 
 # These read a tensor's memory without an operator, or refuse a subclass.
 _DIRECT = frozenset(
-    "__array__ __cuda_array_interface__ __dlpack__ __format__ __reduce_ex__ __repr__ apply_ const_data_ptr data_ptr "
-    "is_shared map2_ map_ numpy share_memory_ storage tolist untyped_storage".split()
-)
-_NO_ADDRESS = (
-    "These logits have no memory of their own, since apex.optimize computes logits only when they are read. "
-    'Use their clone() here, or pass skip=("head",) to apex.optimize.'
+    [
+        "__array__",
+        "__cuda_array_interface__",
+        "__dlpack__",
+        "__format__",
+        "__reduce_ex__",
+        "__repr__",
+        "apply_",
+        "const_data_ptr",
+        "data_ptr",
+        "is_shared",
+        "map2_",
+        "map_",
+        "numpy",
+        "share_memory_",
+        "storage",
+        "tolist",
+        "untyped_storage",
+    ]
 )
 
 
@@ -34,7 +47,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls, value: Value) -> "LazyLogits":
-        tensor = subclasses.hollow_like(cls, value.layout, value.device, _NO_ADDRESS)
+        tensor = subclasses.hollow_like(cls, value.layout, value.device)
         tensor._value = value
         value.family.readers.tensors.append(weakref.ref(tensor))
         return tensor
@@ -165,7 +178,7 @@ def _grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
 def _set_data(logits: LazyLogits, data: Tensor) -> None:
     data = _plain(data, "data") if type(data) is LazyLogits else data
     logits._value.family.make_whole("data")
-    logits.data = subclasses.hollow_like(LazyLogits, data, data.device, _NO_ADDRESS)
+    logits.data = subclasses.hollow_like(LazyLogits, data, data.device)
     logits._value.whole = data.detach()
 
 

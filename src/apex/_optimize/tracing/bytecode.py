@@ -6,7 +6,7 @@ import dis
 import functools
 import types
 
-_WRITES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"})
+_WRITES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"})
 _JOINS_TEXT = frozenset({"BUILD_STRING", "BINARY_OP", "BINARY_ADD", "BINARY_MODULO"})
 
 
@@ -14,7 +14,10 @@ _JOINS_TEXT = frozenset({"BUILD_STRING", "BINARY_OP", "BINARY_ADD", "BINARY_MODU
 class Line:
     names: set[str] = dataclasses.field(default_factory=set)  # of attributes, and text that `getattr` may be given
     globals: set[str] = dataclasses.field(default_factory=set)
+    variables: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
     written: str | None = None  # an attribute or variable that outlives the call
+    sets_global: bool = False
     may_build_name: bool = False
     compares_identity: bool = False
 
@@ -27,10 +30,15 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
         line, name, value = lines[numbers.get(instruction.offset)], instruction.opname, instruction.argval
         if name in _WRITES or (name in ("STORE_DEREF", "DELETE_DEREF") and value in code.co_freevars):
             line.written = value
+        elif name == "IMPORT_NAME":
+            line.imports.add(value)
         elif name == "LOAD_GLOBAL":
             line.globals.add(value)
+        elif name.startswith("LOAD") and instruction.opcode in (*dis.haslocal, *dis.hasfree):
+            line.variables.update(value if isinstance(value, tuple) else (value,))
         elif instruction.opcode in dis.hasname or (name == "LOAD_CONST" and isinstance(value, str)):
             line.names.add(value)
+        line.sets_global |= name in ("STORE_GLOBAL", "DELETE_GLOBAL")
         line.may_build_name |= name in _JOINS_TEXT or value in ("format", "join")
         line.compares_identity |= name == "IS_OP"
     return lines

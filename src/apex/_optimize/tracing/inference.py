@@ -24,7 +24,9 @@ class Ambience(NamedTuple):
 
 
 def infer(function: Callable[..., Any], args: Any, kwargs: Any, ambience: Ambience) -> Meta | list[Meta]:
-    described = mapped(lambda a: a.meta.get("tensor", a.meta.get("size")) if isinstance(a, fx.Node) else a, (args, kwargs))
+    described = mapped(
+        lambda a: a.meta.get("tensor", a.meta.get("size")) if isinstance(a, fx.Node) else a, (args, kwargs)
+    )
     key = function, repr(described), ambience
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:

@@ -1,6 +1,7 @@
 """Watches traced Python line by line. It notes what may be read, and stops the code before any other effect."""
 
 import collections
+import contextvars
 import math
 import sys
 import types
@@ -10,17 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex._optimize.tracing import sizes
 from apex._optimize.tracing.bytecode import lines_of
 from apex._optimize.tracing.operators import KNOWN
 from apex._optimize.tracing.reach import Reach
 from apex._optimize.tracing.refusal import Refusal
+from apex._optimize.tracing.signature import mapped
 from apex._runtime.torch_private.calls import CALL_ATTRIBUTES, hook_tables, is_compiled
 
 # Their own lines are not watched, but what they call is.
-_TRUSTED = frozenset({"torch.nn.functional", "torch.functional", "torch.overrides", "torch._tensor", "torch._jit_internal"})
+_TRUSTED = frozenset({"torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal"})
 _MODULE_CODE = frozenset({"__getattr__", "_call_impl", "_wrapped_call_impl"})
 # Neither they nor what they call have an effect.
-_HARMLESS = frozenset({"inspect", "typing", "abc"})
+_HARMLESS = frozenset({"inspect", "typing", "abc", "torch.overrides"})
 
 _LOOKUPS = (getattr, hasattr)
 _PURE_FUNCTIONS = frozenset(
@@ -46,7 +49,7 @@ class Observer:
 
     def refuse(self, why: object) -> None:
         """The first reason is kept, since the model may catch the exception."""
-        self._refused = self._refused or (self.current_module, str(why))
+        self._refused = self._refused or (self._calls[-1][1] if self._calls else None, str(why))
 
     def refusal(self, paths: dict[Any, str]) -> str:
         if self._refused is None:
@@ -54,9 +57,9 @@ class Observer:
         module, why = self._refused
         return f"{paths.get(module) or ('it' if module is None else type(module).__name__)} {why}"
 
-    @property
-    def current_module(self) -> nn.Module | None:
-        return self._calls[-1][1] if self._calls else None
+    def current_path(self, paths: dict[Any, str]) -> str:
+        """Of the innermost of these modules that is running."""
+        return next((paths[module] for _, module in reversed(self._calls) if module in paths), "")
 
     def start(self) -> None:
         sys.settrace(self._on_frame)
@@ -104,7 +107,7 @@ class Observer:
 
     def _enter(self, frame: types.FrameType) -> None:
         package, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if package in _HARMLESS:
+        if package in _HARMLESS or package == sizes.__name__:
             self._unwatched = frame
         elif code is nn.Module.__call__.__code__:
             module = frame.f_locals["self"]
@@ -122,6 +125,11 @@ class Observer:
         line = lines_of(frame.f_code)[frame.f_lineno]
         if line.written:
             raise Refusal(f"sets `{line.written}` in {frame.f_code.co_name}")
+        for name in line.imports:
+            if name not in sys.modules:
+                raise Refusal(f"imports `{name}`")
+            self._reach.visit(sys.modules[name.partition(".")[0]])
+            self._reach.add_names(name.split("."))
         for name in line.globals & frame.f_globals.keys():
             self._reach.read(frame.f_globals, name)
         self._reach.add_names(line.names)
@@ -130,16 +138,29 @@ class Observer:
         holder, name = getattr(function, "__self__", None), function.__name__
         if function in _LOOKUPS:
             self._add_computed_names(frame)
-        elif isinstance(holder, Tensor) or isinstance(holder, _DATA) or function in _PURE_FUNCTIONS:
+        elif (
+            isinstance(holder, (Tensor, *_DATA))
+            or holder is tuple
+            or function in _PURE_FUNCTIONS
+            or isinstance(holder, contextvars.ContextVar)
+            or (function is id and not _may_hold_tensor(frame))
+        ):
             return
         elif not (name in KNOWN or name in _QUESTIONS) or not (function.__module__ or "").startswith(("torch", "_op")):
-            raise Refusal(f"calls `{name}`")
+            raise Refusal(f"calls `{name}` in {frame.f_code.co_name}")
 
     def _add_computed_names(self, frame: types.FrameType) -> None:
         variables = list(frame.f_locals.values())
         self._reach.add_names(value for value in variables if type(value) is str)
         if lines_of(frame.f_code)[frame.f_lineno].may_build_name:
             self._reach.add_every_name()
+
+
+def _may_hold_tensor(frame: types.FrameType) -> bool:
+    """Whether a variable on the current line does. A stand-in has not the identity of the real tensor."""
+    values: list[Any] = []
+    mapped(values.append, [frame.f_locals.get(name) for name in lines_of(frame.f_code)[frame.f_lineno].variables])
+    return any(isinstance(value, Tensor) for value in values)
 
 
 def _is_trusted(frame: types.FrameType) -> bool:

@@ -1,6 +1,7 @@
 """The Python state that traced code could have read, and a quick check that none of it has changed."""
 
 import collections
+import contextvars
 import enum
 import functools
 import operator
@@ -13,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from apex._optimize.tracing.refusal import Refusal
-from apex._optimize.tracing.signature import CONSTANTS, Meta
+from apex._optimize.tracing.signature import CONSTANTS, Meta, mapped
 from apex._runtime.torch_private.calls import child_table, tensor_tables
 
 _UNCHANGING = (
     *CONSTANTS,
-    *(bytes, complex, range, slice, frozenset, enum.Enum, torch.finfo, torch.layout),
+    *(bytes, complex, range, slice, frozenset, enum.Enum, torch.finfo, torch.layout, torch.Size),
     *(types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType),
     *(type(functools.cache(len)), type(Meta.shape)),  # a cached function; the field of a named tuple
 )
@@ -64,7 +65,7 @@ class Reach:
         if isinstance(value, Tensor):
             self.places.append((container, key, value))
         # A library's module has many names that only happen to be the model's too.
-        elif not is_library or isinstance(value, (types.ModuleType, Mapping)) and key != "modules":
+        elif not is_library or (isinstance(value, (types.ModuleType, Mapping)) and key != "modules"):
             self.visit(value)
 
     def visit(self, value: Any) -> None:
@@ -82,6 +83,8 @@ class Reach:
             self._read_attributes(value, "__defaults__", "__kwdefaults__")
             for cell in value.__closure__ or ():
                 self._read_attributes(cell, "cell_contents")
+        elif isinstance(value, contextvars.ContextVar):
+            self._read_attributes(_InContext(value), "value")
         elif parts := _parts_of(value):
             for part in parts:
                 self.visit(part)
@@ -105,7 +108,11 @@ class Reach:
     def _visit_instance(self, value: Any) -> None:
         kinds = [kind for kind in type(value).__mro__[:-1] if kind not in _CONTAINERS]
         has_slots = any(vars(kind).get("__slots__") for kind in kinds)
-        if has_slots or not all(map(_is_python_class, kinds)) or not (isinstance(value, tuple) or hasattr(value, "__dict__")):
+        if (
+            has_slots
+            or not all(map(_is_python_class, kinds))
+            or not (isinstance(value, tuple) or hasattr(value, "__dict__"))
+        ):
             raise Refusal(f"may read a {type(value).__name__}, whose changes cannot be seen")
         self._read_attributes(value, "__class__")
         if isinstance(value, _CONTAINERS):
@@ -147,9 +154,8 @@ class Reach:
                 value = getattr(holder, name)
             except ValueError:  # an empty cell
                 continue
-            if value is not None:
-                self._attributes.append((holder, name, value))
-                self.visit(value)
+            self._attributes.append((holder, name, value))
+            self.visit(value)
 
 
 class Assumptions:
@@ -182,6 +188,18 @@ class Assumptions:
         except (LookupError, AttributeError, ValueError):
             pass
         return None
+
+
+class _InContext:
+    """A wrapper may set the variable to a new container with the same contents for each call."""
+
+    def __init__(self, variable: contextvars.ContextVar[Any]) -> None:
+        self._variable, self._first = variable, variable.get(...)
+
+    @property
+    def value(self) -> Any:
+        now = self._variable.get(...)
+        return self._first if now is self._first or mapped(id, now) == mapped(id, self._first) else now
 
 
 class _Members:

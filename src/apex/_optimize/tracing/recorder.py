@@ -72,7 +72,7 @@ class Recorder(TorchFunctionMode):
             return given[0]
         if name in _IN_PLACE or kwargs.pop("inplace", False):
             return self._overwrite(given[0], name, func, args, kwargs)
-        if name not in operators.KNOWN or "out" in kwargs and kwargs.pop("out") is not None:
+        if name not in operators.KNOWN or ("out" in kwargs and kwargs.pop("out") is not None):
             raise Refusal(f"uses `{name}`")
         self._check_sizes(name, args, kwargs)
         if name in operators.CASTS:
@@ -104,7 +104,7 @@ class Recorder(TorchFunctionMode):
             if is_method
             else self.graph.call_function(function, args, kwargs)
         )
-        node.meta.update(tensor=meta, name=name, owner=self._paths.get(self._observer.current_module, ""))
+        node.meta.update(tensor=meta, name=name, owner=self._observer.current_path(self._paths))
         if name in _SHARED:
             self._shared[key] = node
         return node

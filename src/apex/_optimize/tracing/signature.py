@@ -57,13 +57,12 @@ def templates(tensors: Sequence[Tensor]) -> Iterator[tuple[Meta, ...]]:
     """Guesses at which sizes may vary. A wrong one fails its trace, or serves fewer calls; it does no harm.
 
     First all but the features, which are the last dimension of a floating tensor. Then also those last dimensions
-    that have the size of one that varies, as a mask's has.
+    that have the size of one that varies, as a mask's has. Then the same with only the sizes of the first tensor.
     """
-    varying = [size for t in tensors for size in (t.shape[:-1] if t.is_floating_point() else t.shape) if size > 1]
-    varying = list(dict.fromkeys(varying))[: len(EXAMPLES[0])]
 
-    def template(is_fixed: Callable[[int, Tensor], bool]) -> tuple[Meta, ...]:
-        found = []
+    def template(sources: Sequence[Tensor], is_fixed: Callable[[int, Tensor], bool]) -> tuple[Meta, ...]:
+        sizes = [size for t in sources for size in (t.shape[:-1] if t.is_floating_point() else t.shape) if size > 1]
+        varying, found = list(dict.fromkeys(sizes))[: len(EXAMPLES[0])], []
         for index, tensor in enumerate(tensors):
             dims: list[Dim] = [Term(1, (varying.index(n),)) if n in varying else n for n in tensor.shape]
             if tensor.is_floating_point() and dims and is_fixed(index, tensor):
@@ -71,12 +70,8 @@ def templates(tensors: Sequence[Tensor]) -> Iterator[tuple[Meta, ...]]:
             found.append(Meta(tuple(dims), tensor.dtype, tensor.device))
         return tuple(found)
 
-    guesses = (
-        template(lambda index, tensor: True),
-        template(lambda index, tensor: index == 0 or tensor.dim() < 4),
-        template(lambda index, tensor: index == 0),
-    )
-    yield from dict.fromkeys(guesses)
+    rules = (lambda index, t: True, lambda index, t: index == 0 or t.dim() < 4, lambda index, t: index == 0)
+    yield from dict.fromkeys(template(sources, rule) for sources in (tensors, tensors[:1]) for rule in rules)
 
 
 def bind(template: Sequence[Meta], tensors: Sequence[Tensor]) -> list[int] | None:

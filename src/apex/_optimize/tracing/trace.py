@@ -1,8 +1,11 @@
 """One trace: the code runs on stand-ins for its tensors, in a thread of its own, and leaves nothing behind."""
 
 import concurrent.futures
+import contextlib
+import contextvars
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,12 +53,28 @@ def trace(call: Call, admit: Callable[[nn.Module, Reach], None]) -> Trace:
     failures = []
     for template in templates(call.tensors):
         # A new thread has none of the caller's modes, hooks on saved tensors, profilers or debuggers.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            found = thread.submit(_trace, call, template, admit).result()
+        with _without_collections(), concurrent.futures.ThreadPoolExecutor(1) as thread:
+            found = thread.submit(contextvars.copy_context().run, _trace, call, template, admit).result()
         if found.graph is not None:
             return found
         failures.append(found)
     return failures[0]
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The finalizers that the garbage collector runs would be taken for the model's code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _context() -> dict[Any, int]:
+    return {variable: id(value) for variable, value in contextvars.copy_context().items()}
 
 
 def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, Reach], None]) -> Trace:
@@ -65,7 +84,7 @@ def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, R
     recorder = Recorder(reach, observer, scope, call.ambience, paths)
     tokens = dict(zip(map(id, call.tensors), recorder.add_inputs(template)))
     args, kwargs = mapped(lambda value: tokens.get(id(value), value), (call.args, call.kwargs))
-    given = mapped(id, (args, kwargs))
+    given, context = mapped(id, (args, kwargs)), _context()
     _, device_type, autocast = call.ambience
     tracers.add(threading.get_ident())
     try:
@@ -89,6 +108,8 @@ def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, R
         tracers.discard(threading.get_ident())
     if reach.undo_changes() or mapped(id, (args, kwargs)) != given:
         observer.refuse("changes a list, dict or set")
+    if _context() != context:
+        observer.refuse("sets a context variable")
     why = observer.refusal(paths)
     graph = None if why else recorder.graph
     return Trace(template, scope.conditions, reach.assumptions(), graph, recorder.used_places, why)

@@ -1,5 +1,9 @@
 """How `nn.Module` calls `forward` and finds attributes, and tensors without memory. For `apex.optimize`'s tracer."""
 
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -35,8 +39,16 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def fake_tensors() -> Any:
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
     """A context in which tensors have a shape, a dtype and a device and obey autocast, but have no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode()
+    # It logs each error that it raises, and here errors are answers.
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+    log.addFilter(is_anothers := lambda record: record.thread != thread)
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        log.removeFilter(is_anothers)

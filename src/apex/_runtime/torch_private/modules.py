@@ -42,12 +42,12 @@ def runs_as(module: nn.Module, kind: type) -> bool:
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of data parallelism and of `torch.compile`."""
     children = dict(model.named_children())
-    if list(children) == ["_orig_mod"] or (list(children) == ["module"] and _is_data_parallel(model)):
+    if list(children) == ["_orig_mod"] or (list(children) == ["module"] and is_data_parallel(model)):
         return unwrapped(*children.values())
     return model
 
 
-def _is_data_parallel(model: nn.Module) -> bool:
+def is_data_parallel(model: nn.Module) -> bool:
     """By name, since apex and other libraries have classes of their own."""
     return any(kind.__name__ in ("DataParallel", "DistributedDataParallel") for kind in type(model).__mro__)
 

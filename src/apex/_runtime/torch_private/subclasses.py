@@ -16,13 +16,13 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 outside_compiler: Callable[..., Any] = torch._disable_dynamo  # `torch.compiler.disable`, importing at the first call
 
 
-def hollow_like(kind: type, layout: Tensor, device: torch.device, refusal: str) -> Any:
-    """C++ code that asks for its address gets `refusal` as an error, not a null pointer."""
+def hollow_like(kind: type, layout: Tensor, device: torch.device) -> Any:
+    """C++ code that asks for its address gets an error, not a null pointer."""
     tensor = Tensor._make_wrapper_subclass(
         kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
     with without_subclass_functions():
-        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 

@@ -29,7 +29,10 @@ class DitheredMoment(MomentFormat):
 def add_noise(
     batches: Sequence[Batch], columns: tuple[int, ...], counts: Sequence[Scalar], known: dict[Any, Any]
 ) -> None:
-    """Each parameter's noise follows from the seed, the step and its place alone, so all replicas agree."""
+    """Each parameter's noise follows from the seed, the step and its place alone, so all replicas agree.
+
+    `counts` has the step of each batch.
+    """
     for position, batch in enumerate(batches):
         device, group = batch.params[0].device, batch.group
         key = (
@@ -44,7 +47,7 @@ def add_noise(
             starts = _starts_of(batch)
             if not is_capturing(device):  # what is made then holds nothing until a replay
                 known[position] = key, starts
-        batch.lists.dither = formats.Dither(columns, starts, counts[batch.number])
+        batch.lists.dither = formats.Dither(columns, starts, counts[position])
 
 
 def _starts_of(batch: Batch) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from apex._ops.multi_tensor.shards import local_part
 from apex.optimizers._batches import Rows
 
 
@@ -19,6 +20,11 @@ class WeightFormat:
     def new(self, parameter: Tensor) -> Tensor:
         """The tensor under `key`, at the first step."""
         raise NotImplementedError
+
+    def split(self, parameter: Tensor, exact: Tensor) -> Tensor:
+        """Round `exact` into the parameter, and return the tensor under `key` that keeps the rest."""
+        local_part(parameter).detach().copy_(local_part(exact))
+        return exact
 
     def arrange(self, rows: Rows, extras: list[Tensor | None]) -> None:
         """Give the rule its weights and copies. `extras` has each parameter's tensor under `key`, or None."""

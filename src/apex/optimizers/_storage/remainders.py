@@ -18,6 +18,10 @@ class WithRemainders(WeightFormat):
     def new(self, parameter: Tensor) -> Tensor:
         return torch.zeros_like(parameter, dtype=torch.int16)
 
+    def split(self, parameter: Tensor, exact: Tensor) -> Tensor:
+        local_part(parameter).detach().copy_(formats.high_half(local_part(exact)))
+        return _like(parameter, formats.low_half(local_part(exact)))
+
     def arrange(self, rows: Rows, extras: list[Tensor | None]) -> None:
         rows.copies, rows.has_remainders = extras, True
 

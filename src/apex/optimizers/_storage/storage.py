@@ -25,9 +25,11 @@ class Storage(NamedTuple):
 
     def arrange(self, rows: Rows, early: Mapping[Tensor, Tensor]) -> None:
         """For a weight format with a `key`: give the rule its weights and copies. Some may be made `early`."""
-        extras = rows.find_extras(
-            self.weights.key or "", self.weights.dtypes, lambda p, key: early[p] if p in early else self.new(p, key)
-        )
+
+        def new(parameter: Tensor, key: str) -> Tensor:
+            return early[parameter].to(parameter.device) if parameter in early else self.new(parameter, key)
+
+        extras = rows.find_extras(self.weights.key or "", self.weights.dtypes, new)
         if any(extra is not None for extra in extras):
             self.weights.arrange(rows, extras)
 

@@ -1,0 +1,115 @@
+"""`apex.optimize`, `apex.explain` and `apex.float32_state_dict`."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from apex._optimize.explanation import Explanation, explanation_of, keep_notes
+from apex._optimize.fusing import plan_fusing
+from apex._optimize.training.optimizers import Wishes, masters_of, plan_optimizer
+from apex._optimize.training.precision import cast, weights_to_cast
+from apex._runtime.torch_private.modules import unwrapped
+from apex.optimizers._clipping import check_limit
+
+Model = TypeVar("Model", bound=nn.Module)
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+
+@overload
+def optimize(
+    model: Model, optimizer: None = None, *, precision: Literal["bf16"] | None = None, skip: Iterable[str] = ()
+) -> Model: ...
+
+
+@overload
+def optimize(
+    model: Model,
+    optimizer: Optimizers,
+    *,
+    precision: Literal["bf16"] | None = None,
+    moments: Literal["fp32", "bf16"] = "fp32",
+    clip_grad_norm: float | None = None,
+    skip: Iterable[str] = (),
+) -> tuple[Model, Optimizers]: ...
+
+
+def optimize(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    precision: str | None = None,
+    moments: str = "fp32",
+    clip_grad_norm: float | None = None,
+    skip: Iterable[str] = (),
+) -> Any:
+    """Make a model and its optimizer, or its list of optimizers, train faster and in less memory. In place.
+
+    Norms, MLPs, rotary embeddings and the head with its loss run through `apex.nn` wherever that is shown to be the
+    same computation. `skip` names kinds or paths of modules to leave alone, and `explain` tells what was done.
+    `precision="bf16"` makes the weights bfloat16 and keeps their float32 values in the optimizer. `moments="bf16"`
+    halves Adam's state. `clip_grad_norm` clips within the step.
+
+    >>> model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+    >>> model, optimizer = optimize(model, torch.optim.AdamW(model.parameters()), precision="bf16")
+    >>> model(torch.randn(4, 8)).dtype
+    torch.bfloat16
+    >>> explain(model).fused["norm"]
+    ['0']
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}, but it must be a torch.nn.Module.")
+    optimizers = _listed(optimizer)
+    _check_options(precision, moments, clip_grad_norm, len(optimizers))
+    wishes, inner = Wishes(precision is not None, moments == "bf16", clip_grad_norm), unwrapped(model)
+    weights = weights_to_cast(model) if precision else []
+    changes = [plan_optimizer(each, inner, wishes) for each in optimizers]
+    fuse = plan_fusing(inner, skip, casts_inputs=precision is not None)
+    if precision and not optimizers and any(p.requires_grad for p in weights):
+        warnings.warn(
+            'with precision="bf16" and no optimizer there are no float32 masters, so training will lose small '
+            "updates. Pass the optimizer too.",
+            stacklevel=2,
+        )
+    exact = cast(inner, weights) if weights else {}
+    notes = [change(exact) for change in changes]
+    fuse()
+    keep_notes(inner, precision=["The weights are bfloat16."] if precision else [], optimizer=[f"{n}." for n in notes])
+    return model if optimizer is None else (model, optimizer)
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What was fused at the latest forward pass, and what was left alone and why. Print it, or read its `.fused`."""
+    return explanation_of(unwrapped(model))
+
+
+def float32_state_dict(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]) -> dict[str, Any]:
+    """The model's state dict, with the exact float32 value of each weight that `precision="bf16"` has rounded."""
+    masters = {p: master for each in _listed(optimizer) for p, master in masters_of(each).items()}
+    for p in model.parameters():
+        if p.dtype == torch.bfloat16 and p not in masters:
+            masters[p] = p.detach().float()
+    saved = model.state_dict(keep_vars=True)
+    for name, value in saved.items():
+        if isinstance(value, torch.Tensor):
+            saved[name] = masters[value] if value in masters else value.detach()
+    return saved
+
+
+def _listed(optimizer: Any) -> list[Any]:
+    return [] if optimizer is None else list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+
+
+def _check_options(precision: Any, moments: Any, clip_grad_norm: Any, optimizers: int) -> None:
+    if precision not in (None, "bf16"):
+        raise ValueError(f'precision is {precision!r}, but it must be "bf16" or None.')
+    if moments not in ("fp32", "bf16"):
+        raise ValueError(f'moments is {moments!r}, but it must be "fp32" or "bf16".')
+    check_limit(clip_grad_norm)
+    if not optimizers and (moments != "fp32" or clip_grad_norm is not None):
+        raise ValueError("moments and clip_grad_norm are options of the optimizer, but none was given.")
+    if optimizers > 1 and clip_grad_norm is not None:
+        raise ValueError("clip_grad_norm needs all gradients in one optimizer. Call clip_grad_norm_ before the steps.")

@@ -1,0 +1,66 @@
+"""Which modules of a model get a `Site`, and for which kinds."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import fx, nn
+from torch.nn.utils import parametrize
+
+from apex._optimize.patterns.head import find_heads, is_stack
+from apex._optimize.program import PATTERNS
+from apex._optimize.site import ATTRIBUTE, Site, site_of
+from apex._optimize.standin import stand_in_for
+from apex._optimize.training.precision import entrances, has_wide_tables
+
+
+def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool) -> Callable[[], None]:
+    """Raises now, or returns what changes the model. What an earlier call skipped stays skipped."""
+    skipped_kinds, skipped = _parse(model, [skip] if isinstance(skip, str) else list(skip))
+    heads, wanted = find_heads(model), frozenset(PATTERNS) - skipped_kinds
+    casting, autocasts = (set(entrances(model)), has_wide_tables(model)) if casts_inputs else (set(), False)
+    changes = []
+    for module in model.modules():
+        if module in casting and not _can_stand_in(module):
+            raise ValueError(
+                f'precision="bf16" cannot cast the inputs of a {type(module).__name__}. Wrap it in a module.'
+            )
+        kinds = frozenset() if module in skipped else wanted - ({"head"} if module not in heads else set())
+        old = site_of(module) or Site(kinds, False, False, False)
+        kinds &= old.kinds
+        is_traced = bool(kinds) and _can_stand_in(module) and ("head" in kinds or _may_hold_patterns(module))
+        site = Site(kinds, is_traced, *((True, autocasts) if module in casting else (old.casts_inputs, old.autocasts)))
+        has_methods = is_traced or site.casts_inputs
+        if has_methods or not kinds or site_of(module):
+            changes.append((module, site, stand_in_for(type(module)) if has_methods else type(module)))
+
+    def apply() -> None:
+        for module, site, kind in changes:
+            vars(module)[ATTRIBUTE], module.__class__ = site, kind
+
+    return apply
+
+
+def _parse(model: nn.Module, skip: list[str]) -> tuple[set[str], set[nn.Module]]:
+    paths = dict(model.named_modules(remove_duplicate=False))
+    for item in skip:
+        if not isinstance(item, str) or (item not in PATTERNS and item not in paths):
+            raise ValueError(
+                f"skip holds {item!r}, which is neither one of the kinds {', '.join(map(repr, PATTERNS))} nor the "
+                "path of a module, as `model.named_modules()` gives it."
+            )
+    modules = {module for item in skip if item not in PATTERNS for module in paths[item].modules()}
+    return set(skip) & PATTERNS.keys(), modules
+
+
+def _can_stand_in(module: nn.Module) -> bool:
+    """Not so for those whose class is theirs alone, or is about to change."""
+    owns_class = isinstance(module, (torch.jit.ScriptModule, fx.GraphModule, nn.modules.lazy.LazyModuleMixin))
+    return not owns_class and not parametrize.is_parametrized(module) and type(module).forward is not nn.Module.forward
+
+
+def _may_hold_patterns(module: nn.Module) -> bool:
+    """A trace covers at most a block. PyTorch's and our own layers need none, but for PyTorch's norms."""
+    package = type(module).forward.__module__ or ""
+    if package.startswith(("torch.", "apex.")) and not isinstance(module, nn.Sequential):
+        return package.startswith("torch.") and isinstance(module, (nn.LayerNorm, nn.RMSNorm))
+    return not any(map(is_stack, module.modules()))

@@ -1,0 +1,1 @@
+"""Finds what `apex.nn` computes in a traced graph, and puts it in its place: one file a pattern."""

@@ -1,0 +1,51 @@
+"""The linear layer that gives a language model's logits. It gives lazy ones instead, which a loss need not compute."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.fx import Graph
+
+from apex._optimize.logits import lazy_logits
+from apex._optimize.patterns.graph import Finding, add_call, nodes_named, put_in_place
+from apex._optimize.patterns.linear import linear_at
+
+
+def find_heads(model: nn.Module) -> set[nn.Module]:
+    """The layers that a model names as its output embeddings, or whose matrix has a row for each of its tokens.
+
+    This only says where to look. A wrong guess gives lazy results that are computed when they are first read.
+    """
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    vocabulary = max(map(len, tables), default=None)
+    inside_blocks = {inner for m in model.modules() if is_stack(m) for inner in m.modules()}
+    named = {m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")}  # type: ignore[operator]
+    return {
+        module
+        for module in model.modules()
+        if not isinstance(module, nn.Embedding)
+        and (module in named or (module not in inside_blocks and _rows_of(module) == vocabulary is not None))
+    }
+
+
+def is_stack(module: nn.Module) -> bool:
+    """Whether it is a list of blocks, rather than of single layers."""
+    is_list = isinstance(module, (nn.ModuleList, nn.Sequential))
+    return is_list and all(len(list(child.children())) > 1 for child in module.children()) and len(module) > 0  # type: ignore[arg-type]
+
+
+def _rows_of(module: nn.Module) -> int | None:
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return None if weight is None or nn.parameter.is_lazy(weight) or weight.dim() != 2 else len(weight)
+
+
+def defer_logits(graph: Graph) -> Iterator[Finding]:
+    *_, report = graph.find_nodes(op="placeholder")
+    (result,) = graph.find_nodes(op="output")[0].args
+    for node in nodes_named(graph, ("linear",)):
+        if node is result and (linear := linear_at(node)):
+            weight = add_call(node, torch.t, linear.weight) if linear.transposed else linear.weight
+            put_in_place(node, add_call(node, lazy_logits, linear.input, weight, linear.bias, report))
+            yield Finding("head", "")
+            return
+    yield Finding("head", "", "it is more than a linear layer")

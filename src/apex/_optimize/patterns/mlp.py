@@ -1,0 +1,97 @@
+"""An activation, gated or not, between linear layers."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from apex._ops.mlp import hidden_of
+from apex._optimize.patterns.graph import (
+    Finding,
+    Region,
+    add_call,
+    descendants,
+    is_state,
+    meta_of,
+    name_of,
+    nodes_named,
+    owner_of,
+    put_in_place,
+    shape_of,
+)
+from apex._optimize.patterns.linear import Linear, linear_at
+from apex._optimize.tracing.operators import ARITHMETIC, CURVES
+from apex.nn.functional import gated_mlp, joined_gated_mlp, mlp
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+_CUTS = frozenset({"chunk", "split", "__getitem__", "contiguous"})
+_INSIDE = ARITHMETIC | CURVES | _CUTS | {"relu", "to"}
+FUSED_MLP = "fused mlp"
+
+
+def fuse_mlps(graph: Graph) -> Iterator[Finding]:
+    for node in nodes_named(graph, ("linear",)):
+        if finding := _fuse_ending_at(node):
+            yield finding
+    for node in nodes_named(graph, CURVES | {"relu"}):
+        if any(
+            name_of(user) in ("linear", "") for last in descendants(node, _INSIDE | {"dropout"}) for user in last.users
+        ):
+            yield Finding(
+                "mlp", node.meta["owner"], "it is no known activation, or not alone between two linear layers"
+            )
+
+
+def _fuse_ending_at(last: Node) -> Finding | None:
+    down = linear_at(last)
+    if down is None or name_of(down.input) not in _INSIDE or len(down.input.users) > 1:
+        return None
+    region = Region.ending_at(down.input, lambda node: name_of(node) in _INSIDE)
+    if region is None or not _is_fusable(region, down, last):
+        return None
+    for activation, (form, first, second) in itertools.product(_ACTIVATIONS, _forms(region)):
+        if region.computes(hidden_of, first, second, form, activation):
+            finding = Finding("mlp", owner_of([*region.nodes, *region.leaves, last]))
+            function, tensors, options = _call(form, linear_at(first), linear_at(second), down)
+            fused = add_call(last, function, *tensors, activation=activation, transposed=down.transposed, **options)
+            put_in_place(last, fused, FUSED_MLP)
+            return finding
+    return None
+
+
+def _is_fusable(region: Region, down: Linear, last: Node) -> bool:
+    ups: list[Any] = [linear_at(leaf) for leaf in region.leaves]
+    names = {name_of(node) for node in region.nodes}
+    return (
+        len(ups) in (1, 2)
+        and all(up and up.input is ups[0].input and up.transposed == down.transposed for up in ups)
+        and not is_state(ups[0].input)
+        and all(user in region.nodes for leaf in region.leaves for user in leaf.users)
+        and len({meta_of(leaf) for leaf in region.leaves}) == 1
+        and meta_of(region.leaves[0]).dtype == meta_of(last).dtype
+        and region.only_rounds(region.leaves[0])
+        # ReLU is not analytic, so nothing may move its corner to where no test would find it.
+        and ("relu" not in names or names <= _CUTS | {"relu", "mul", "to"})
+    )
+
+
+def _forms(region: Region) -> list[tuple[str, Node, Any]]:
+    if len(region.leaves) == 2:
+        return [("separate", *order) for order in itertools.permutations(region.leaves)]  # type: ignore[misc]
+    (first,), hidden = region.leaves, meta_of(region.nodes[-1]).shape
+    if shape_of(first) == hidden:
+        return [("plain", first, None)]
+    is_halved = isinstance(hidden[-1], int) and meta_of(first).shape[-1] == 2 * hidden[-1]
+    return [("gate_first", first, None), ("up_first", first, None)] if is_halved else []
+
+
+def _call(form: str, first: Any, second: Any, down: Linear) -> tuple[Callable[..., Tensor], Any, dict[str, Any]]:
+    options: dict[str, Any] = {"down_bias": down.bias}
+    if form == "plain":
+        return mlp, (first.input, first.weight, first.bias, down.weight), options
+    if form == "separate":
+        return gated_mlp, (first.input, first.weight, second.weight, down.weight, first.bias, second.bias), options
+    options["gate_first"] = form == "gate_first"
+    return joined_gated_mlp, (first.input, first.weight, down.weight, first.bias), options

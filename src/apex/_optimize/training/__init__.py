@@ -1,0 +1,1 @@
+"""What `optimize` does to the weights' precision and to the optimizer."""

@@ -1,0 +1,76 @@
+"""Makes a model's weights bfloat16, and lets it take the inputs that it took before."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex._runtime.nested import map_nested
+from apex._runtime.torch_private.classes import convert_tensors
+from apex._runtime.torch_private.modules import is_data_parallel
+
+
+def weights_to_cast(model: nn.Module) -> list[Tensor]:
+    """Raises if they cannot be cast."""
+    named = dict(model.named_parameters())
+    for name, p in named.items():
+        if nn.parameter.is_lazy(p) or p.is_meta:
+            raise ValueError(f'precision="bf16" needs the values of the weights, but {name} has none yet.')
+        if p.dtype == torch.float64:
+            raise ValueError(f'precision="bf16" keeps float32 masters, which cannot hold {name}, of torch.float64.')
+    kept = {p for module in model.modules() if _has_statistics(module) for p in module.parameters(recurse=False)}
+    weights = [p for p in named.values() if p.dtype in (torch.float32, torch.float16) and p not in kept]
+    for module in model.modules() if weights else ():
+        if is_data_parallel(module) and not isinstance(module, nn.DataParallel):
+            raise ValueError(
+                f'precision="bf16" cannot change the weights inside a {type(module).__name__}, whose buckets have '
+                "their dtype. Call apex.optimize before wrapping the model."
+            )
+    return weights
+
+
+def cast(model: nn.Module, weights: list[Tensor]) -> dict[Tensor, Tensor]:
+    """Returns the values that the trainable ones had, in float32."""
+    exact = {p: p.detach().float() for p in weights if p.requires_grad}
+    chosen = {id(tensor): tensor.dtype for p in weights for tensor in (p, p.grad) if tensor is not None}
+    convert_tensors(model, lambda t: t.bfloat16() if chosen.pop(id(t), None) == t.dtype else t)
+    return exact
+
+
+def has_wide_tables(model: nn.Module) -> bool:
+    """Whether float32 tensors of its own may meet its bfloat16 weights."""
+    modules = [module for module in model.modules() if not _has_statistics(module)]
+    held = [value for module in modules for value in (*module.buffers(recurse=False), *vars(module).values())]
+    tables = [value for value in held if isinstance(value, Tensor) and value.dim()]
+    return any(table.dtype == torch.float32 for table in tables)
+
+
+def entrances(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that its user calls: the model, or the parts of a mere container."""
+    if type(model).forward is not nn.Module.forward:
+        yield model
+    else:
+        for child in model.children():
+            yield from entrances(child)
+
+
+def call_in_bfloat16(forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, autocasts: bool) -> Any:
+    """Unless the module has been cast to another dtype since."""
+    for weight in module.parameters():
+        if weight.dtype == torch.bfloat16:
+            args, kwargs = map_nested(_rounded, (args, kwargs))
+            if autocasts:
+                with torch.autocast(weight.device.type, torch.bfloat16):
+                    return forward(module, args, kwargs)
+            break
+    return forward(module, args, kwargs)
+
+
+def _rounded(value: Any) -> Any:
+    return value.bfloat16() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    """Batch norm's weights must have the dtype of its running statistics."""
+    return "running_mean" in dict(module.named_buffers(recurse=False))

@@ -1,0 +1,91 @@
+"""What `apex.optimize` makes of torch.optim's Adam, AdamW and SGD: their options and results, on our fused step.
+
+Instances get these classes in the place of their own. Pickles name them.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops.updates.adam import adam
+from apex._ops.updates.moments import Moments
+from apex._ops.updates.sgd import sgd
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._batches import Rows
+from apex.optimizers._counts import advance_counts
+from apex.optimizers._options import Group
+from apex.optimizers._step import Step
+from apex.optimizers._storage import Storage, chosen_storage
+from apex.optimizers._storage.dithered import add_noise
+from apex.optimizers.fused_sgd import FusedSGD
+
+_KEEPS_SMALL_UPDATES = 'Pass precision="bf16" to apex.optimize.'
+
+
+class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[misc]
+    _state_names, _may_maximize, _keeps_small_updates = ("exp_avg", "exp_avg_sq"), True, _KEEPS_SMALL_UPDATES
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super(FusedOptimizer, self).__init__(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """PyTorch would give each parameter a count of its own."""
+        counts = [(entry, entry["step"]) for entry in state["state"].values() if "step" in entry]
+        super().__setstate__(state)
+        for entry, count in counts:
+            entry["step"] = count
+
+    @property
+    def _storage(self) -> Storage:
+        return chosen_storage(self, has_wide_moments=True)
+
+    def _labels(self, rows: Rows) -> Sequence[Hashable]:
+        counts = [state.get("step", 0) for state in rows.states]
+        if not rows.group.get("capturable"):
+            return counts
+        device = self._device_of(rows.group)
+        placed = {n: torch.full((), n, dtype=torch.int32, device=device) for n in set(counts) if type(n) is int}
+        return [placed.get(count, count) for count in counts]
+
+    def _update(self, step: Step) -> None:
+        counts = advance_counts(step, self.state)
+        if step.storage.dithered:
+            add_noise(step.batches, step.storage.dithered, counts, self._caches.tables)
+        for batch, count in zip(step.batches, counts):
+            group = batch.group
+            moments = Moments.of(group["betas"], count, True, True, group["maximize"])
+            options = group["lr"], group["eps"], group["weight_decay"], group["decoupled_weight_decay"]
+            adam(batch.lists, moments, *options, step.scale, step.skip, step.clipping is None, step.plan)
+
+    def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
+        """FusedAdam counts steps in the group."""
+        if (count := group.pop("step", None)) is not None:
+            for state in states.values():
+                state.setdefault("step", count)
+
+
+class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc]
+    pass
+
+
+class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[misc]
+    _may_maximize, _keeps_small_updates = True, _KEEPS_SMALL_UPDATES
+    _names_in, _labels = FusedSGD._names_in, FusedSGD._labels
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super(FusedOptimizer, self).__init__(*args, **kwargs)
+
+    def _update(self, step: Step) -> None:
+        # The host must know if a first step happened.
+        if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
+            step.plan.cancel()
+            return
+        for batch in step.batches:
+            group, scale = batch.group, -step.factor if batch.group["maximize"] else step.factor
+            options = group["lr"], group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"]
+            sgd(batch.lists, *options, False, bool(batch.label), scale, step.skip, step.plan)
+
+
+FUSED: dict[type, type[FusedOptimizer]] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}
