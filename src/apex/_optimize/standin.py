@@ -81,4 +81,4 @@ class _Method:
         self._kind, self._name, self._method = kind, name, method
 
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        return getattr(self._kind, self._name) if module is None else types.MethodType(self._method, module)
+        return getattr(self._kind, self._name) if module is None else self._method.__get__(module)
