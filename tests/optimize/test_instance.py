@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import apex
 import support.optimize as source
 from apex._optimize import route
-from support import ROOT
+from support import ROOT, saved_tensors
 from support.optimize import WIDTH, Block, Decoder, Gated, Norm, assert_same, fused, pair, tokens
 
 BATCH = torch.arange(21).view(3, 7)
@@ -35,7 +35,7 @@ def test_only_the_instance_changes():
     assert [dict(vars(holder)) for holder in (source, Block, Norm, nn.Linear, F)] == before and not fused(plain)
     assert repr(ours) == repr(plain) and list(ours.state_dict()) == list(plain.state_dict())
     for got, want in zip(ours.modules(), plain.modules(), strict=True):
-        assert isinstance(got, type(want)) and type(got).forward is type(want).forward
+        assert isinstance(got, type(want))
         assert inspect.signature(got.forward) == inspect.signature(want.forward)
 
 
@@ -59,7 +59,7 @@ def test_twice_does_no_harm():
     kinds = [type(module) for module in ours.modules()]
     assert apex.optimize(ours) is ours and [type(module) for module in ours.modules()] == kinds
     assert_same(ours, plain, loss)
-    assert set(fused(ours)) == {"head", "norm", "mlp", "add_norm"}
+    assert set(fused(ours)) == {"head", "norm", "mlp", "add_norm", "qkv"}
 
 
 def test_skipping_a_path():
@@ -239,7 +239,7 @@ def test_checkpointing(device, reentrant):
     x, cos = torch.randn(2, 5, WIDTH, device=device, requires_grad=True), torch.randn(5, 8, device=device)
     ours, plain = pair(Block().to(device))
     assert_same(ours, plain, lambda model: checkpoint(model, x, cos, cos.sin(), use_reentrant=reentrant))
-    assert set(fused(ours)) == {"norm", "mlp", "rope", "add_norm"}
+    assert set(fused(ours)) == {"norm", "mlp", "rope", "add_norm", "qkv"}
 
 
 def test_second_derivatives_and_transforms():
@@ -258,6 +258,31 @@ def test_compiling(device, whole):
     for part in [ours] if whole else ours.blocks:
         part.compile(backend="aot_eager", fullgraph=True)
     assert_same(ours, plain, lambda model: model(BATCH.to(device)))
+
+
+def test_compiled_code_does_not_keep_an_mlps_hidden_state():
+    def wide_tensors_kept(model, run):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: run(model, x), backend="aot_eager_decomp_partition", fullgraph=True)
+        saved = saved_tensors(lambda: compiled(torch.randn(5, 7, WIDTH, requires_grad=True)))[1]
+        return sum(tensor.numel() == 5 * 7 * 48 for tensor in saved)
+
+    ours, plain = pair(Gated())
+    assert wide_tensors_kept(ours, nn.Module.__call__) == 2 < wide_tensors_kept(plain, nn.Module.__call__)
+    assert wide_tensors_kept(ours, lambda model, x: checkpoint(model, x, use_reentrant=False)) == 0
+
+
+def test_a_registry_of_subclasses_keeps_its_entries():
+    registry = {}
+
+    class Registered(Norm):
+        def __init_subclass__(cls):
+            registry[cls.__name__] = cls
+
+    class Mine(Registered):
+        pass
+
+    assert type(apex.optimize(Mine())).__name__ == "Mine" and registry["Mine"] is Mine
 
 
 def test_export_sees_only_pytorchs_operators():

@@ -107,6 +107,15 @@ def test_an_mlp(device, name):
     assert kinds_in(MLPS[name], device) == {"mlp"}
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(inplace=True), nn.GELU()])
+def test_a_compiled_mlp(device, activation):
+    torch.compiler.reset()
+    ours, plain = pair(nn.Sequential(nn.Linear(WIDTH, 24), activation, nn.Linear(24, WIDTH)).to(device))
+    ours.compile(backend="aot_eager_decomp_partition", fullgraph=True)
+    x = torch.randn(3, 5, WIDTH, device=device)
+    assert_same(ours, plain, lambda model: model(x))
+
+
 @pytest.mark.parametrize("name", NOT_MLPS)
 def test_what_is_no_mlp(name):
     assert kinds_in(NOT_MLPS[name], "cpu") == set()
@@ -192,6 +201,7 @@ def test_a_whole_model(device):
         "mlp": [f"{block}.mlp" for block in blocks],
         "rope": blocks,
         "add_norm": blocks,
+        "qkv": blocks,
     }
 
 

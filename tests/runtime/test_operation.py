@@ -37,6 +37,7 @@ PUBLIC = {
     GROUP_NORM: lambda x, weight, bias, *_: torch_group_norm(x, 2, weight, bias, 1e-5, "silu"),
     ROPE: lambda x, angles, *_: FusedRoPEFunc.apply(x, angles, True),
 }
+REGISTERED = [operation for operation in OPERATIONS if operation.has_operators]
 each = pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
 
 
@@ -73,7 +74,7 @@ def test_every_operation_is_listed():
     assert [kind for kind in Operation.__subclasses__() if not any(isinstance(o, kind) for o in OPERATIONS)] == []
 
 
-@each
+@pytest.mark.parametrize("operation", REGISTERED, ids=lambda operation: operation.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_opcheck(operation, dtype, kernel_device):
     skip_without_kernels(operation, kernel_device, dtype)
@@ -90,7 +91,7 @@ def test_opcheck(operation, dtype, kernel_device):
 
 @pytest.mark.parametrize(
     ("operation", "way"),
-    [*itertools.product(OPERATIONS, ["called", "checkpointed"]), *itertools.product(PUBLIC, ["public Function"])],
+    [*itertools.product(REGISTERED, ["called", "checkpointed"]), *itertools.product(PUBLIC, ["public Function"])],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, kernel_device, launches):

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from apex._ops.attention import packed
+from apex._ops.attention import packed_flash
 from apex._runtime.torch_private import (
     bare_apply,
     constant_when_compiled,
@@ -76,12 +76,12 @@ def test_a_function_without_a_bare_apply(monkeypatch, recwarn):
 @pytest.mark.parametrize(
     ("gone", "engine"), [((), "flash"), (("FLASH",), "efficient"), (("FLASH", "EFFICIENT"), "padded")]
 )
-def test_packed_attention_takes_an_engine_that_is_there(gone, engine, monkeypatch):
+def test_packed_attention_takes_an_engine_that_is_there(gpu, gone, engine, monkeypatch):
     for kind in ("flash", "efficient"):
         monkeypatch.setattr(torch.backends.cuda, f"can_use_{kind}_attention", lambda _: True)
     for kind in gone:
         monkeypatch.setattr(operators, f"HAS_PACKED_{kind}", False)
-    assert packed._engine(torch.ones(2, 3, 1, 8), 0.0) == engine
+    assert packed_flash._engine(torch.ones(2, 3, 1, 8, device=gpu), 0.0) == engine
 
 
 @pytest.mark.parametrize("is_gone", [False, True])

@@ -8,6 +8,7 @@ from apex._ops.focal_loss import focal_loss
 from apex._ops.group_norm.operation import GROUP_NORM
 from apex._ops.head.operations import HEAD_LOSS, HEAD_ROWS
 from apex._ops.mlp import MLP
+from apex._ops.projections import PROJECTIONS
 from apex._ops.rope.function import ROPE
 from apex._ops.rotary.operation import ROTARY
 from apex._ops.row_norm.add import ADD_ROW_NORM
@@ -28,6 +29,7 @@ OPERATIONS: tuple[Operation, ...] = (
     HEAD_ROWS,
     MLP,
     PACKED_ATTENTION,
+    PROJECTIONS,
     ROPE,
     ROTARY,
     ROW_NORM,

@@ -6,6 +6,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
+from apex._optimize.compiled import is_mlp
 from apex._optimize.patterns.head import find_heads, is_stack
 from apex._optimize.program import PATTERNS
 from apex._optimize.site import ATTRIBUTE, Site, site_of
@@ -36,6 +37,8 @@ def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool)
     def apply() -> None:
         for module, site, kind in changes:
             vars(module)[ATTRIBUTE], module.__class__ = site, kind
+        for module, site, _ in changes:
+            site.is_mlp = site.is_traced and is_mlp(module, site)
 
     return apply
 

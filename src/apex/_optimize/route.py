@@ -53,7 +53,8 @@ class Route:
             return None
         device_type = tensors[0].device.type
         is_cast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-        ambience = torch.get_default_dtype(), device_type, torch.get_autocast_dtype(device_type) if is_cast else None
+        autocast = torch.get_autocast_dtype(device_type) if is_cast else None
+        ambience = torch.get_default_dtype(), device_type, autocast, torch.is_grad_enabled()
         key = function, structure, ambience
         signature = key, *map(_META, tensors)
         if (entries := self._fitting.get(signature)) is None:

@@ -4,7 +4,7 @@ import functools
 import threading
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from apex._optimize.overlay import with_helpers
 from apex._optimize.route import Route
@@ -19,7 +19,8 @@ ATTRIBUTE = "_apex_site"
 class Site:
     """Only its arguments are copied and pickled. The rest is found again at the next call."""
 
-    def __init__(self, kinds: frozenset[str], is_traced: bool, casts_inputs: bool, autocasts: bool) -> None:
+    def __init__(self, kinds: frozenset[str], is_traced: bool, casts_inputs: bool, autocasts: bool, is_mlp: bool = False) -> None:
+        self.is_mlp = is_mlp
         self.kinds, self.is_traced, self.casts_inputs, self.autocasts = kinds, is_traced, casts_inputs, autocasts
         self.methods: dict[str, Route] = {}
         self.helpers: dict[str, _Helper] = {}
@@ -27,7 +28,7 @@ class Site:
         self._with_helpers: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self.kinds, self.is_traced, self.casts_inputs, self.autocasts)
+        return Site, (self.kinds, self.is_traced, self.casts_inputs, self.autocasts, self.is_mlp)
 
     def call(self, module: nn.Module, name: str, method: Any, args: Any, kwargs: Any) -> Any:
         """As a whole if that can be shown to be the same, and else with the functions that it calls fused."""
@@ -43,6 +44,11 @@ class Site:
                 self._with_helpers[method] = with_helpers(method, self._helper)
             method = self._with_helpers[method]
         return method(module, *args, **kwargs)
+
+    def would_fuse(self, module: nn.Module, example: Tensor) -> set[str]:
+        """The kinds that a forward pass on this input would have fused. Nothing is run or kept."""
+        (route := self._route(is_method=True)).choose(module, type(module).forward, (example,), {})
+        return {finding.kind for finding in route.latest.findings if not finding.left_because}
 
     def _route(self, is_method: bool) -> Route:
         kinds = self.kinds if is_method else self.kinds - {"head"}

@@ -12,17 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from apex._optimize.compiled import keeping_only_products
 from apex._optimize.site import site_of
 from apex._optimize.tracing.bytecode import lines_of
 from apex._optimize.training.precision import call_in_bfloat16
 
 
 class StandIn(nn.Module):
-    def __init_subclass__(cls, **options: Any) -> None:
-        """The library's own hook, which may enter a class in its registries, is not called for a stand-in."""
-        if StandIn not in cls.__bases__:
-            super().__init_subclass__(**options)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(protocol)
         first, *rest = type(self).__bases__
@@ -41,11 +37,11 @@ def stand_in_for(kind: type[nn.Module]) -> Any:
     if issubclass(kind, StandIn):
         return kind
     if (found := _stand_ins.get(kind)) is None:
-        names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-        methods = {name: _Method(kind, name) for name in ("forward", *_helpers_of(kind))}
-        found = _stand_ins[kind] = types.new_class(
-            kind.__name__, (StandIn, kind), {}, lambda c: c.update(names, **methods)
-        )
+        methods = {name: _method(kind, name) for name in ("forward", *_helpers_of(kind))}
+        body = {"__module__": kind.__module__, "__doc__": kind.__doc__, **methods}
+        # It is named afterwards, so that it cannot take the place of `kind` in a registry of subclasses.
+        found = types.new_class(f"Optimized{kind.__name__}", (StandIn, kind), {}, lambda names: names.update(body))
+        found.__name__, found.__qualname__, _stand_ins[kind] = kind.__name__, kind.__qualname__, found
     return found
 
 
@@ -62,23 +58,22 @@ def _helpers_of(kind: type[nn.Module]) -> list[str]:
     ]
 
 
-class _Method:
-    """On the class it is the original, which code such as `type(self).forward is wrapper` must find."""
+def _method(kind: type[nn.Module], name: str) -> Any:
+    def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        site, plain = site_of(module), getattr(kind, name)
+        if site is None or not site.is_traced:
+            return plain(module, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return site.call(module, name, plain, args, kwargs)
+        if site.is_mlp and name == "forward":
+            return keeping_only_products(plain, module, args, kwargs)
+        return plain(module, *args, **kwargs)
 
-    def __init__(self, kind: type[nn.Module], name: str) -> None:
-        def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or (site := site_of(module)) is None or not site.is_traced:
-                return getattr(kind, name)(module, *args, **kwargs)
-            return site.call(module, name, getattr(kind, name), args, kwargs)
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "forward" and (site := site_of(module)) is not None and site.casts_inputs:
+            return call_in_bfloat16(run, module, args, kwargs, site.autocasts)
+        return run(module, args, kwargs)
 
-        @functools.wraps(getattr(kind, name))
-        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if name == "forward" and (site := site_of(module)) is not None and site.casts_inputs:
-                return call_in_bfloat16(run, module, args, kwargs, site.autocasts)
-            return run(module, args, kwargs)
-
-        method.__code__ = method.__code__.replace()  # torch.compile limits how often it compiles one code object
-        self._kind, self._name, self._method = kind, name, method
-
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        return getattr(self._kind, self._name) if module is None else self._method.__get__(module)
+    for function in run, method:  # torch.compile limits how often it compiles one code object
+        function.__code__ = function.__code__.replace()
+    return functools.wraps(getattr(kind, name))(method)

@@ -195,8 +195,8 @@ def forward(
     """For x as a matrix: the losses, and the planes of normalisers, α and β."""
     device, (rows, width), tiling = x.device, x.shape, logits_tiling(x, False)
     batch, _, steps = shape = (labels.shape[0], frames, labels.shape[1] + 1)
-    lses = torch.empty(shape, dtype=torch.float32, device=device)
-    alphas, betas, moves = torch.empty_like(lses), torch.empty_like(lses), lses.new_empty((*shape, 2))
+    lses = torch.zeros(shape, dtype=torch.float32, device=device)  # no kernel writes beyond an utterance
+    alphas, betas, moves = torch.zeros_like(lses), torch.zeros_like(lses), lses.new_empty((*shape, 2))
     losses, layout = x.new_empty(batch), (*lengths, rows, *shape)
     inputs, grid = (x, *strides_for_reading(x), labels, width, blank), (cdiv(rows, tiling.rows),)
     _transducer_normalise(device, grid, *inputs, lses, moves, *layout, **constants(tiling))

@@ -51,7 +51,8 @@ def _attend_padded(qkv: Tensor, offsets: Tensor, longest: int, dropout: float, s
     keep = inside | (positions == 0)  # an empty sequence needs a key too
     out = _attend_batch(padded, keep[:, None, None], dropout, scale)
     rows = torch.arange(total, device=qkv.device)
-    sequence = torch.searchsorted(offsets[1:], rows, right=True).clamp(max=batch - 1)
+    # Not in offsets[1:], since PyTorch 2.11 compiles a search in a slice as one from the tensor's start.
+    sequence = (torch.searchsorted(offsets, rows, right=True) - 1).clamp(max=batch - 1)
     return out.index_select(0, sequence * longest + (rows - offsets[sequence]).clamp(max=longest - 1))
 
 

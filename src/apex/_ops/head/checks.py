@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from apex._ops.head.sweep import Options, chunk_rows
+from apex._ops.head.sweep import FEW_CHUNKS, Options, chunk_rows
 from apex._runtime.operands import check_alike, check_device, check_floating, operand_dtype
 from apex._runtime.precision import autocast_dtype
 
@@ -32,9 +32,9 @@ def settle(tensors: Sequence[Any], given: Sequence[Any]) -> Options:
         raise ValueError(f"logit_scale is {scale}, but must be finite.")
     dtype = operand_dtype(x, autocast_dtype(x))
     is_known = not (group or torch.compiler.is_compiling() or torch.jit.is_tracing())
-    is_one_chunk = is_known and tensors[3].numel() <= chunk_rows(weight, dtype)
+    has_few_chunks = is_known and tensors[3].numel() <= FEW_CHUNKS * chunk_rows(weight, dtype)
     numbers = (float(scale), float(cap or 0), float(smoothing), float(z_loss))
-    return Options(*numbers, with_entropy, operator.index(ignored), dtype, group, bool(skips), is_one_chunk)
+    return Options(*numbers, with_entropy, operator.index(ignored), dtype, group, bool(skips), has_few_chunks)
 
 
 def _check_tensors(x: Any, weight: Any, bias: Any, target: Any, class_weights: Any, is_shard: bool) -> None:

@@ -68,11 +68,11 @@ class HeadLoss(Operation):
         dtype: torch.dtype,
         group: str,
         skips: bool,
-        is_one_chunk: bool,
+        has_few_chunks: bool,
         is_mean: bool,
         needed: Sequence[bool],
     ) -> Results:
-        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, is_one_chunk)
+        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, has_few_chunks)
         return self._forward(_kernels(), (x, weight, bias, target, class_weights), options, is_mean, needed)
 
     def forward_twin(self, *arguments: Any) -> Results:
@@ -114,7 +114,7 @@ class HeadLoss(Operation):
         dtype: torch.dtype,
         group: str,
         skips: bool,
-        is_one_chunk: bool,
+        has_few_chunks: bool,
         is_mean: bool,
         needed: Sequence[bool],
         wanted: Sequence[bool],
@@ -165,9 +165,9 @@ class HeadRows(Operation):
         dtype: torch.dtype,
         group: str,
         skips: bool,
-        is_one_chunk: bool,
+        has_few_chunks: bool,
     ) -> Results:
-        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, is_one_chunk)
+        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, has_few_chunks)
         results = sweep(_kernels(), (x, weight, bias, target, class_weights), options, _NOTHING)[0]
         return self._shown(results, target, options)
 
@@ -206,10 +206,10 @@ class HeadRows(Operation):
         dtype: torch.dtype,
         group: str,
         skips: bool,
-        is_one_chunk: bool,
+        has_few_chunks: bool,
         wanted: Sequence[bool],
     ) -> Results:
-        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, is_one_chunk)
+        options = Options(scale, cap, smoothing, z_loss, with_entropy, ignored, dtype, group, skips, has_few_chunks)
         tensors = (x, weight, bias, target, class_weights)
         return self._backward_on(_kernels(), (dlosses, dentropies), tensors, options, wanted)
 

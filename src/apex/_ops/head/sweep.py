@@ -16,6 +16,7 @@ from apex._runtime.precision import autocast_off, compute_dtype
 from apex._runtime.torch_private.checked import assert_on_device, group_named
 
 MOST_ROWS = 8192  # in a chunk. Each chunk reads and writes the weight's whole gradient, so they should be few
+FEW_CHUNKS = 2  # whose gradients may be added in bfloat16: that errs by a fifth more than rounding once
 FEW_ROWS = 512  # so few that a GPU's products wait for the weight, and skipping some would not repay the host's wait
 
 
@@ -29,7 +30,7 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the products
     group: str  # the name of the group that shares the classes, or ""
     skips: bool  # the rows that do not count
-    is_one_chunk: bool
+    has_few_chunks: bool
 
     def formula(self) -> Formula:
         return Formula(*self[:6])
@@ -53,11 +54,11 @@ def chunk_rows(weight: Tensor, dtype: torch.dtype) -> int:
 
 
 def empty_gradients(x: Tensor, weight: Tensor, bias: Any, options: Options, wanted: Sequence[bool]) -> Unscaled:
-    """Sums over chunks are in float32. So is all that float16 could not hold without its loss scale."""
+    """Sums over many chunks are in float32. So is all that float16 could not hold without its loss scale."""
     dtype, tokens, pitch = options.dtype, math.prod(x.shape[:-1]), pitch_of(weight)
     wide = torch.promote_types(dtype, torch.float32)
     is_narrow = dtype == torch.bfloat16 and not options.group
-    is_final = options.is_one_chunk and dtype == weight.dtype == torch.bfloat16
+    is_final = options.has_few_chunks and dtype == weight.dtype == torch.bfloat16
     return Unscaled(
         x.new_empty((tokens, x.shape[-1]), dtype=dtype if is_narrow else wide) if wanted[0] else None,
         x.new_empty((pitch, x.shape[-1]), dtype=dtype if is_final else wide) if wanted[1] else None,

@@ -16,11 +16,12 @@ _remembered: dict[Any, Any] = {}
 
 
 class Ambience(NamedTuple):
-    """What decides dtypes besides the arguments."""
+    """What code may depend on besides its arguments and attributes."""
 
     default_dtype: torch.dtype
     device_type: str
     autocast: torch.dtype | None
+    has_gradients: bool
 
 
 def infer(function: Callable[..., Any], args: Any, kwargs: Any, ambience: Ambience) -> Meta | list[Meta]:

@@ -29,7 +29,8 @@ _LOOKUPS = (getattr, hasattr)
 _PURE_FUNCTIONS = frozenset(
     {
         *(*_LOOKUPS, abs, all, any, callable, divmod, isinstance, issubclass, iter, len, max, min, round, sorted, sum),
-        *(torch.get_default_dtype, torch.is_autocast_enabled, torch.get_autocast_dtype, torch.promote_types),
+        *(torch.get_default_dtype, torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_grad_enabled),
+        torch.promote_types,
         *(function for function in vars(math).values() if callable(function)),
     }
 )

@@ -80,7 +80,7 @@ class Reach:
             if _is_python_class(value):
                 self._add_namespace(self._counted(vars(value)))
         elif isinstance(value, types.FunctionType):
-            self._read_attributes(value, "__defaults__", "__kwdefaults__")
+            self._read_attributes(value, *[name for name in ("__defaults__", "__kwdefaults__") if getattr(value, name)])
             for cell in value.__closure__ or ():
                 self._read_attributes(cell, "cell_contents")
         elif isinstance(value, contextvars.ContextVar):

@@ -85,7 +85,8 @@ def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, R
     tokens = dict(zip(map(id, call.tensors), recorder.add_inputs(template)))
     args, kwargs = mapped(lambda value: tokens.get(id(value), value), (call.args, call.kwargs))
     given, context = mapped(id, (args, kwargs)), _context()
-    _, device_type, autocast = call.ambience
+    _, device_type, autocast, has_gradients = call.ambience
+    torch.set_grad_enabled(has_gradients)
     tracers.add(threading.get_ident())
     try:
         reach.visit(call.function)

@@ -39,16 +39,29 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+def is_inside_compiled_checkpoint() -> bool:
+    """While the compiler traces operators. Releases differ in how they mark it."""
+    from torch.fx.traceback import get_current_meta
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    has_mode = any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+    return has_mode or "recompute" in get_current_meta()
+
+
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """A context in which tensors have a shape, a dtype and a device and obey autocast, but have no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    class OnRealDevices(FakeTensorMode):
+        # Else a CUDA build without a GPU gets a device guard that dies with this thread, and crashes at its next use.
+        avoid_device_init = False
+
     # It logs each error that it raises, and here errors are answers.
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
     log.addFilter(is_anothers := lambda record: record.thread != thread)
     try:
-        with FakeTensorMode():
+        with OnRealDevices():
             yield
     finally:
         log.removeFilter(is_anothers)
