@@ -15,7 +15,9 @@ CLIENT_STAMPS := $(patsubst tests/clients/requirements/%.txt,$(CLIENTS)/%.done,$
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
 RESULTS := benchmarks/results
-MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
+MODELS := llama-1b llama-8b-quarter qwen3-0.6b gpt2 bert-large
+RECIPES := apex apex+blocks bf16+blocks bf16+compile
+MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
 
 .PHONY: demo test test-clients lint bench bench-clients
 
@@ -27,6 +29,8 @@ test: $(STAMPS)/test
 
 test-clients: $(STAMPS)/test $(CLIENT_STAMPS)
 	APEX_CLIENTS=$(CLIENTS) $(PYTEST) --dist loadgroup tests/clients $(ARGS)
+	PYTHONPATH=$(CLIENTS)/transformers:$(CLIENTS)/timm $(PYTEST) tests/libraries $(ARGS)
+	PYTHONPATH=$(CLIENTS)/transformers5 $(PYTEST) tests/libraries $(ARGS)
 
 lint: $(STAMPS)/lint
 	$(PYTHON) -m ruff check .
@@ -40,6 +44,8 @@ bench: $(STAMPS)/bench
 	$(PYTHON) -m benchmarks.ops.speed $(RESULTS)/speed.json $(ARGS)
 ifndef ARGS
 	-$(PYTHON) -m benchmarks.training.whole_steps $(RESULTS)/steps.json
+	-for name in $(MODELS); do $(PYTHON) -m benchmarks.training.model_step $(RESULTS)/models.jsonl $$name $(RECIPES); done
+	-$(PYTHON) -m benchmarks.training.check_models $(RESULTS)/models.jsonl
 	-$(PYTHON) -m benchmarks.ops.norm_widths $(RESULTS)/widths.json
 	-$(PYTHON) -m benchmarks.ops.other_shapes $(RESULTS)/shapes.json
 	-for name in $(MORE_BENCHMARKS); do $(PYTHON) -m benchmarks.$$name | tee $(RESULTS)/$$name.txt; done
@@ -60,7 +66,7 @@ $(STAMPS)/demo $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $
 # The peers, in releases that suit the PyTorch that is there.
 $(STAMPS)/bench: $(STAMPS)/demo
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make bench needs a GPU, and PyTorch finds none.')"
-	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel \
+	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel transformers \
 		"torch==$$($(PYTHON) -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	touch $@
 

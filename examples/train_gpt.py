@@ -29,6 +29,7 @@ import apex
 from apex import amp
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.nn.functional import add_layer_norm, linear_cross_entropy, mlp
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
@@ -64,22 +65,41 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
+    def attend(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.attend(self.attention_norm(x))
         return x + self.mlp(self.mlp_norm(x))
 
 
+class FusedBlock(Block):
+    """The same weights and results, through `apex.nn`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm, (up, _, down) = self.mlp_norm, self.mlp
+        attended = self.attend(self.attention_norm(x))
+        normed, x = add_layer_norm(attended, x, x.shape[-1], norm.weight, norm.bias, output_dtype="input")
+        return x + mlp(normed, up.weight, up.bias, down.weight, down.bias)
+
+
 class GPT(nn.Module):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, is_fused: bool = False) -> None:
         super().__init__()
+        self.is_fused, block = is_fused, FusedBlock if is_fused else Block
         self.tokens, self.positions = nn.Embedding(256, recipe.width), nn.Embedding(recipe.context, recipe.width)
-        self.blocks = nn.Sequential(*(Block(recipe.width) for _ in range(recipe.layers)))
+        self.blocks = nn.Sequential(*(block(recipe.width) for _ in range(recipe.layers)))
         self.norm, self.head = FusedLayerNorm(recipe.width), nn.Linear(recipe.width, 256)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
-        return self.head(self.norm(self.blocks(x)))
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits or, given `targets`, the loss."""
+        x = self.norm(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
+        if targets is None:
+            return self.head(x)
+        if self.is_fused:
+            return linear_cross_entropy(x, self.head.weight, targets, linear_bias=self.head.bias, skip_ignored=False)
+        return F.cross_entropy(self.head(x).flatten(0, 1).float(), targets.flatten())
 
 
 def read_text(file: Path | None) -> bytes:
@@ -134,7 +154,7 @@ def batch_of(text: Tensor, recipe: Recipe, seed: int) -> Tensor:
 
 
 def loss_on(model: nn.Module, batch: Tensor) -> Tensor:
-    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+    return model(batch[:, :-1], batch[:, 1:])
 
 
 def loss_on_batch(model: nn.Module, text: Tensor, recipe: Recipe, seed: int) -> Tensor:
@@ -264,6 +284,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--checkpoint", type=Path, default=Path("gpt.pt"), metavar="FILE", help="default: gpt.pt")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="FILE", help="default: --checkpoint")
     parser.add_argument("--sharded", action="store_true", help="split the optimizer's state over torchrun's ranks")
+    parser.add_argument("--fused", action="store_true", help="use apex.nn's add + norm, MLP and head with its loss")
     parser.add_argument("--device", choices=list(RECIPES), default="cuda" if torch.cuda.is_available() else "cpu")
     return parser.parse_args()
 
@@ -290,7 +311,7 @@ def run_rank(options: argparse.Namespace, saved: dict[str, Any]) -> None:
     training, validation = split(read_text(data), recipe.context, device)
 
     torch.manual_seed(0)
-    model = GPT(recipe).to(device)
+    model = GPT(recipe, options.fused).to(device)
     optimizer, scaler = set_up(model, level, options.sharded)
     rank, ranks = rank_and_ranks()
     if recipe.batch % ranks:

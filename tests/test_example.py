@@ -1,5 +1,6 @@
 import codecs
 import importlib.util
+import itertools
 import sys
 
 import pytest
@@ -29,15 +30,15 @@ def example(monkeypatch, tmp_path):
     return module
 
 
-def test_mixed_precision_learns_what_float32_does(example, capsys):
+def test_mixed_precision_and_fused_layers_learn_what_float32_does(example, capsys):
     losses = []
-    for level in ("O0", "O1", "O2"):
-        example.main("--data", "text", "--opt-level", level)
+    for fused, level in itertools.product(([], ["--fused"]), ("O0", "O1", "O2")):
+        example.main("--data", "text", "--opt-level", level, *fused)
         output = capsys.readouterr().out
         assert f"{level} on cpu, path: PyTorch operators" in output
         losses.append(float(output.partition("validation loss ")[2].partition(",")[0]))
     assert losses[0] < 3  # from 5.5
-    assert losses == pytest.approx([losses[0]] * 3, rel=0.02)
+    assert losses == pytest.approx([losses[0]] * 6, rel=0.02)
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one(example, tmp_path):

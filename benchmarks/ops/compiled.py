@@ -12,10 +12,16 @@ import sys
 import torch
 import torch.nn.functional as F
 
+from apex.contrib.fmha import FMHAFun
 from apex.contrib.focal_loss.focal_loss import focal_loss
 from apex.contrib.group_norm import GroupNorm
+from apex.contrib.transducer import TransducerJoint
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+from apex.fused_dense import FusedDenseGeluDense
+from apex.nn import MLP, AddLayerNorm, AddRMSNorm, GatedMLP
+from apex.nn.functional import rms_norm, rotary_embedding
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
+from apex.parallel import SyncBatchNorm
 from apex.transformer.functional import fused_apply_rotary_pos_emb, fused_softmax
 from benchmarks.harness.timing import BF16, both_ways, randn
 from benchmarks.ops.side_by_side import device_times
@@ -90,6 +96,86 @@ def focal(anchors, classes):
     return (loss, randn(anchors, classes)), (lambda x: loss(F.linear(x, head)), randn(anchors, 256), head)
 
 
+def add_norm(kind, rows, width):
+    first, second = ({"layer": AddLayerNorm, "rms": AddRMSNorm}[kind](width).to("cuda", BF16) for _ in range(2))
+    down, up, x, stream = weight(256, width), weight(width, 256), randn(rows, width), randn(rows, width)
+
+    def block(x):
+        total = stream
+        for layer in first, second:
+            normed, total = layer(x, total)
+            x = F.linear(F.linear(normed, down), up)
+        return x + total
+
+    return (lambda x: first(x, stream)[0], x, *first.parameters()), (block, x, down, up, *first.parameters())
+
+
+def gated_norm(rows, width):
+    gain, both, down, gate = (
+        randn(width).requires_grad_(),
+        weight(2 * width, 256),
+        weight(256, width),
+        randn(rows, width),
+    )
+
+    def block(x):
+        return F.linear(rms_norm(F.linear(x, both[:width]), width, gain, gate=F.linear(x, both[width:])), down)
+
+    alone = (lambda x: rms_norm(x, width, gain, gate=gate), randn(rows, width), gain)
+    return alone, (block, randn(rows, 256), both, down, gain)
+
+
+def rotary(kind, batch, length, heads, features):
+    cos, sin, weights = randn(length, features), randn(length, features), [weight(heads * features, 256) for _ in "qkv"]
+    gains = {name: randn(features).requires_grad_() for name in ("q_weight", "k_weight") if kind == "norm"}
+
+    def block(x):
+        q, k, v = (F.linear(x, w).view(batch, length, heads, features).transpose(1, 2) for w in weights)
+        return F.scaled_dot_product_attention(*rotary_embedding(q, k, cos, sin, **gains), v, is_causal=True)
+
+    def alone(x):
+        return rotary_embedding(x.transpose(1, 2), None, cos, sin, q_weight=gains.get("q_weight"))[0]
+
+    return (alone, randn(batch, length, heads, features)), (block, randn(batch, length, 256), *weights, *gains.values())
+
+
+def around(layer, x):
+    """For a layer that has its own products."""
+    layer.to("cuda", BF16)
+    return (layer, x, *layer.parameters()), (lambda x: x + layer(F.rms_norm(x, x.shape[-1:])), x, *layer.parameters())
+
+
+def mlp(kind, rows, width):
+    return around(GatedMLP(width, 3 * width) if kind == "gated" else MLP(width, 4 * width), randn(rows, width))
+
+
+def dense(rows, width):
+    return around(FusedDenseGeluDense(width, 4 * width, width), randn(rows, width))
+
+
+def batch_norm(*shape):
+    layer, kernel = SyncBatchNorm(shape[1]).cuda(), weight(shape[1], shape[1], 1, 1)
+    x = randn(*shape).contiguous(memory_format=torch.channels_last)
+    block = (lambda x: F.conv2d((layer(F.conv2d(x, kernel)) + x).relu(), kernel), x, kernel, *layer.parameters())
+    return (layer, x, *layer.parameters()), block
+
+
+def packed_attention(batch, length):
+    lengths = torch.linspace(length // 4, length, batch).int()
+    offsets, total, qkv = F.pad(lengths.cumsum(0), (1, 0)).int().cuda(), int(lengths.sum()), weight(3072, 256)
+
+    def attend(x):
+        return FMHAFun.apply(x.view(total, 3, 16, 64), offsets, 0.0, length, True)
+
+    return (attend, randn(total, 3072)), (lambda x: attend(F.linear(x, qkv)), randn(total, 256), qkv)
+
+
+def joint(batch, frames, steps, width):
+    layer, g, head = TransducerJoint(relu=True), randn(batch, steps, width).requires_grad_(), weight(256, width)
+    lengths, f = [torch.full((batch,), n, device="cuda") for n in (frames, steps)], randn(batch, frames, width)
+    return (lambda f: layer(f, g, *lengths), f, g), (lambda f: F.linear(layer(f, g, *lengths), head), f, g, head)
+
+
 def build(backend, operation, place, *sizes):
     function, *tensors = globals()[operation](*sizes)[place == "block"]
     os.environ["APEX_BACKEND"] = backend
@@ -112,6 +198,18 @@ OPERATIONS = [
     ("softmax", "masked", 32, 512),
     ("rope", 1024, 16, 32, 128),
     ("focal", 480000, 264),
+    ("add_norm", "layer", 16384, 1024),
+    ("add_norm", "rms", 8192, 2048),
+    ("add_norm", "rms", 8192, 8192),
+    ("gated_norm", 8192, 2048),
+    ("rotary", "plain", 16, 512, 16, 128),
+    ("rotary", "norm", 16, 512, 16, 128),
+    ("mlp", "gated", 8192, 1024),
+    ("mlp", "plain", 16384, 768),
+    ("dense", 16384, 768),
+    ("batch_norm", 64, 256, 56, 56),
+    ("packed_attention", 64, 512),
+    ("joint", 16, 200, 50, 512),
 ]
 
 if __name__ == "__main__":

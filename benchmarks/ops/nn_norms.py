@@ -147,7 +147,8 @@ def main():
     parser.add_argument("regex", nargs="?", default="")
     parser.add_argument("--with", dest="impls", default=IMPLEMENTATIONS)
     options = parser.parse_args()
-    impls, names = options.impls.split(","), {(build, *case): "{0.__name__} {1}x{2}".format(*case) for case in CASES}
+    impls = options.impls.split(",")
+    names = {(build, kind, rows, width): f"{kind.__name__} {rows}x{width}" for kind, rows, width in CASES}
     cases = [case for case, name in names.items() if re.search(options.regex, name)]
     results, bandwidth, has_missed = device_times(cases, impls), copy_bandwidth(), False
     for case in cases:

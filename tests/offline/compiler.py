@@ -19,6 +19,7 @@ from apex._doctor.examples import outputs_of, suits_kernels, with_leaves
 from apex._kernels.launch import launcher
 from apex._kernels.launch.launcher import Launcher
 from apex._ops.catalogue import OPERATIONS
+from apex._ops.head import sweep
 from apex._runtime import gate
 
 CASES = Path(__file__).with_name("cases")
@@ -77,6 +78,7 @@ def run_case(file):
 
 if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1], describe)
+    sweep._rows_to_compute = lambda head, *_: (len(head.target), False)  # no kernel runs, so none has counted them
     areas = sys.argv[2:]
     for operation in OPERATIONS:
         if operation.name in areas or not areas:

@@ -312,4 +312,8 @@ def test_the_demos_gpt(device):
     demo = runpy.run_path(str(ROOT / "examples/train_gpt.py"))
     ours, plain = pair(demo["GPT"](demo["RECIPES"]["cpu"]).to(device))
     assert_same(ours, plain, lambda model: demo["loss_on"](model, BATCH.to(device)))
-    assert {kind: len(paths) for kind, paths in fused(ours).items() if kind != "add_norm"} == {"head": 1, "norm": 5, "mlp": 2}
+    assert {kind: len(paths) for kind, paths in fused(ours).items() if kind != "add_norm"} == {
+        "head": 1,
+        "norm": 5,
+        "mlp": 2,
+    }

@@ -97,7 +97,11 @@ def reloaded(value):
 @pytest.mark.parametrize("way", ["state dicts", "optimizer first", "pickle"])
 @pytest.mark.parametrize("name", ["AdamW", "SGD with momentum", "RMSprop", "FusedLAMB"])
 def test_resuming_is_exact(device, name, way, first):
-    options = {"precision": "bf16", "clip_grad_norm": 2.0, "moments": "bf16" if name in ("AdamW", "FusedLAMB") else "fp32"}
+    options = {
+        "precision": "bf16",
+        "clip_grad_norm": 2.0,
+        "moments": "bf16" if name in ("AdamW", "FusedLAMB") else "fp32",
+    }
     run = apex.optimize(*build(name, device), **options)
     train(*run, range(first))
     if way == "pickle":

@@ -91,7 +91,9 @@ def assert_same(ours, plain, run):
     assert got.dtype == want.dtype and got_grads.keys() == want_grads.keys()
     assert_close(got, want, roundings=4)
     if want_grads:
-        assert_close(*[torch.cat([g.flatten() for g in side.values()]) for side in (got_grads, want_grads)], roundings=16)
+        assert_close(
+            *[torch.cat([g.flatten() for g in side.values()]) for side in (got_grads, want_grads)], roundings=16
+        )
 
 
 def fused(model):

@@ -32,7 +32,7 @@ class Projections(Operation):
     def suits_kernels(self, *tensors: Any) -> bool:
         return all(tensor.numel() > 0 for tensor in tensors[:4])
 
-    def twin(self, x: Tensor, *others: Any) -> Results:
+    def twin(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
         return tuple([F.linear(x, weight, bias) for weight, bias in zip(others[:3], others[3:])])
 
     def forward(self, x: Tensor, *others: Any) -> Results:
@@ -43,7 +43,8 @@ class Projections(Operation):
         import apex._kernels.elementwise.activation_backward as kernels
 
         grads, x, weights, wanted = arguments[:3], arguments[3], arguments[4:7], arguments[-1]
-        rows, found = x.reshape(-1, x.shape[-1]), [None] * 7
+        rows = x.reshape(-1, x.shape[-1])
+        dweights: list[Tensor | None] = [None] * 3
         has_biases = [wants and bias is not None for wants, bias in zip(wanted[4:], arguments[7:10])]
         sums = kernels.ActivationBackward(rows, _widths(weights)) if any(has_biases) else None
         dx: Any = None
@@ -58,9 +59,11 @@ class Projections(Operation):
                 if wanted[0]:
                     dx = torch.mm(grad, weight) if dx is None else dx.addmm_(grad, weight)
                 if wanted[1 + index]:
-                    found[1 + index] = weight_gradient(rows, grad)  # type: ignore[call-overload]
-        biases = [total if has else None for total, has in zip(sums.bias_gradients(), has_biases)] if sums else found[4:]
-        return None if dx is None else dx.view(x.shape), *found[1:4], *biases
+                    dweights[index] = weight_gradient(rows, grad)
+        biases = (
+            [total if has else None for total, has in zip(sums.bias_gradients(), has_biases)] if sums else [None] * 3
+        )
+        return None if dx is None else dx.view(x.shape), *dweights, *biases
 
     def backward_twin(self, *arguments: Any) -> Results:
         with autocast_off(arguments[3]):

@@ -9,6 +9,7 @@ from torch import nn
 from apex import nn as fused
 from apex import normalization
 from apex._optimize.patterns.graph import Finding
+from apex._optimize.patterns.head import find_heads
 from apex._optimize.program import PATTERNS
 from apex._optimize.site import Site, site_of
 
@@ -49,7 +50,8 @@ def keep_notes(model: nn.Module, **topics: list[str]) -> None:
 def explanation_of(model: nn.Module) -> Explanation:
     found: dict[str, dict[str, None]] = {kind: {} for kind in PATTERNS}
     left: dict[str, str] = {}
-    sites, whole, has_run = [], set(), False
+    whole: set[nn.Module] = set()
+    sites, has_run = [], False
     for path, module in model.named_modules():
         for kind in (kind for kind, classes in _OURS.items() if isinstance(module, classes)):
             found[kind][path] = None
@@ -68,6 +70,12 @@ def explanation_of(model: nn.Module) -> Explanation:
             if (route := site.methods.get("forward")) and any(not f.left_because for f in route.latest.findings):
                 whole.update(inner for inner in module.modules() if "head" not in getattr(site_of(inner), "kinds", ()))
     notes = [line for module in model.modules() for lines in vars(module).get(_NOTES, {}).values() for line in lines]
+    heads = find_heads(model) if sites else set()
+    for path, module in model.named_modules():
+        if module in heads and site_of(module) is None:
+            left[path] = (
+                "it is a head that apex.optimize has not seen, or cannot look into. If it is new, call that again"
+            )
     if not sites:
         notes.append("apex.optimize has not been called on this model, or found no module to look at.")
     elif not has_run:
@@ -84,8 +92,8 @@ def _findings(site: Site) -> Iterator[Finding]:
                 yield finding
             else:
                 yield finding._replace(left_because=_why_no_loss(site))
-    if (route := site.methods.get("forward")) and route.latest.refusal:
-        yield Finding("", "", f"it runs its own forward, since {route.latest.refusal}")
+    if (forward := site.methods.get("forward")) and forward.latest.refusal:
+        yield Finding("", "", f"it runs its own forward, since {forward.latest.refusal}")
 
 
 def _why_no_loss(site: Site) -> str:

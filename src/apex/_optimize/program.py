@@ -16,7 +16,14 @@ from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
 
 # In the order in which they are tried: the later ones build on fused norms.
-PATTERNS = {"head": defer_logits, "norm": fuse_norms, "mlp": fuse_mlps, "rope": fuse_ropes, "add_norm": fuse_sums, "qkv": fuse_projections}
+PATTERNS = {
+    "head": defer_logits,
+    "norm": fuse_norms,
+    "mlp": fuse_mlps,
+    "rope": fuse_ropes,
+    "add_norm": fuse_sums,
+    "qkv": fuse_projections,
+}
 
 _MOST_REMEMBERED = 256
 

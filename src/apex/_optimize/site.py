@@ -4,6 +4,7 @@ import functools
 import threading
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from apex._optimize.overlay import with_helpers
@@ -19,7 +20,9 @@ ATTRIBUTE = "_apex_site"
 class Site:
     """Only its arguments are copied and pickled. The rest is found again at the next call."""
 
-    def __init__(self, kinds: frozenset[str], is_traced: bool, casts_inputs: bool, autocasts: bool, is_mlp: bool = False) -> None:
+    def __init__(
+        self, kinds: frozenset[str], is_traced: bool, casts_inputs: bool, autocasts: bool, is_mlp: bool = False
+    ) -> None:
         self.is_mlp = is_mlp
         self.kinds, self.is_traced, self.casts_inputs, self.autocasts = kinds, is_traced, casts_inputs, autocasts
         self.methods: dict[str, Route] = {}
@@ -96,11 +99,11 @@ class _Helper:
 
 
 class _HeadReport:
-    """Lazy logits tell it what became of them."""
+    """Lazy logits tell it what became of them. Evaluating does not hide what training did."""
 
     def __init__(self) -> None:
         self.was_fused, self.why_whole = False, ""
 
     def __call__(self, fused: bool, why: str) -> None:
-        self.was_fused |= fused
+        self.was_fused = fused or (self.was_fused and not torch.is_grad_enabled())
         self.why_whole = why

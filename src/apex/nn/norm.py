@@ -1,12 +1,13 @@
 """Layer norm and RMS norm with the options of today's models, alone and fused with the residual sum before them."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from apex._ops.row_norm import add_row_norm, check_dropout, check_group_size, check_output, gated_row_norm, row_norm
+from apex._ops.row_norm.settings import as_shape
 
 __all__ = [
     "AddLayerNorm",
@@ -106,7 +107,7 @@ def add_rms_norm(
 class _Options(nn.Module):
     """What the four modules add to PyTorch's. It comes before those among their bases."""
 
-    weight: Tensor
+    weight: Any
     zero_centered = False
     output_dtype: OutputDtype = None
 
@@ -145,7 +146,7 @@ class LayerNorm(_Options, nn.LayerNorm):
         zero_centered: bool = False,
         output_dtype: OutputDtype = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        super().__init__(list(as_shape(normalized_shape)), eps, elementwise_affine, bias, device, dtype)
         self._set_options(zero_centered, output_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -172,7 +173,7 @@ class RMSNorm(_Options, nn.RMSNorm):
         gate_first: bool = False,
         group_size: int | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        super().__init__(list(as_shape(normalized_shape)), eps, elementwise_affine, device, dtype)
         check_group_size(group_size, self.normalized_shape)
         self._set_options(zero_centered, output_dtype)
         self.gate_first, self.group_size = gate_first, group_size
@@ -199,7 +200,7 @@ class AddLayerNorm(_Options, nn.LayerNorm):
         output_dtype: OutputDtype = None,
     ) -> None:
         check_dropout(dropout)
-        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        super().__init__(list(as_shape(normalized_shape)), eps, elementwise_affine, bias, device, dtype)
         self._set_options(zero_centered, output_dtype)
         self.dropout = dropout
 
@@ -226,7 +227,7 @@ class AddRMSNorm(_Options, nn.RMSNorm):
         output_dtype: OutputDtype = None,
     ) -> None:
         check_dropout(dropout)
-        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        super().__init__(list(as_shape(normalized_shape)), eps, elementwise_affine, device, dtype)
         self._set_options(zero_centered, output_dtype)
         self.dropout = dropout
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.row_norm import Output, as_shape, row_norm, row_norm_scriptable
+from apex._ops.row_norm import as_shape, row_norm, row_norm_scriptable
+from apex._ops.row_norm.dtypes import Named
 from apex.normalization._functional import (
     fused_layer_norm,
     fused_layer_norm_affine,
@@ -50,7 +51,7 @@ __all__ = [
 class _RowNormModule(nn.Module):
     __constants__ = ("_centred", "_output", "memory_efficient", "use_1p")
     _centred: bool
-    _output: Output
+    _output: Named
     # Modules pickled by older releases of NVIDIA Apex lack these two.
     memory_efficient = False
     use_1p = False
@@ -111,7 +112,7 @@ class FusedLayerNorm(_RowNormModule):
     """
 
     _centred = True
-    _output: Output = "input"
+    _output: Named = "input"
 
     def __init__(
         self,
@@ -144,7 +145,7 @@ class FusedRMSNorm(_RowNormModule):
     """
 
     _centred = False
-    _output: Output = "half weight"
+    _output: Named = "half weight"
 
     def __init__(
         self,
@@ -181,7 +182,7 @@ def _mixed_options(options: dict[str, Any]) -> dict[str, Any]:
 class MixedFusedLayerNorm(FusedLayerNorm):
     """`FusedLayerNorm`, always affine, with its output in the dtype of the weight. Unknown keywords are ignored."""
 
-    _output: Output = "weight"
+    _output: Named = "weight"
 
     def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any):
         super().__init__(normalized_shape, eps, True, memory_efficient, **_mixed_options(kwargs))
@@ -190,7 +191,7 @@ class MixedFusedLayerNorm(FusedLayerNorm):
 class MixedFusedRMSNorm(FusedRMSNorm):
     """`FusedRMSNorm`, always affine, with its output in the dtype of the weight. Unknown keywords are ignored."""
 
-    _output: Output = "weight"
+    _output: Named = "weight"
 
     def __init__(
         self, normalized_shape: Shape, eps: float | None = 1e-5, *, memory_efficient: bool = False, **kwargs: Any

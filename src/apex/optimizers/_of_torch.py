@@ -24,7 +24,7 @@ from apex.optimizers.fused_sgd import FusedSGD
 _KEEPS_SMALL_UPDATES = 'Pass precision="bf16" to apex.optimize.'
 
 
-class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(FusedOptimizer, torch.optim.Adam):
     _state_names, _may_maximize, _keeps_small_updates = ("exp_avg", "exp_avg_sq"), True, _KEEPS_SMALL_UPDATES
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -66,11 +66,11 @@ class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[misc]
                 state.setdefault("step", count)
 
 
-class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Adam, torch.optim.AdamW):
     pass
 
 
-class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(FusedOptimizer, torch.optim.SGD):
     _may_maximize, _keeps_small_updates = True, _KEEPS_SMALL_UPDATES
     _names_in, _labels = FusedSGD._names_in, FusedSGD._labels
 

@@ -50,7 +50,7 @@ def plan(
     rows = max(heads, budget.warps * warp_elements // block)
 
     dims = (0, 3 - heads_dim, heads_dim)
-    views = [(_table_strides(table, heads_dim), [table.stride(-1)]) for table in tables]
+    views: list[Any] = [(_table_strides(table, heads_dim), [table.stride(-1)]) for table in tables]
     views += [([None] * 3, [None]) if x is None else (_strides(x, dims), [x.stride(3)]) for x in inputs]
     views += [([None] * 3 if y is None else _strides(y, dims), []) for y in outputs]
     align = math.gcd(8, *[stride or 0 for outer, _ in views for stride in outer])

@@ -209,7 +209,7 @@ def backward(
     one_plus: bool,
     gate_first: bool,
     wants_weight: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+) -> tuple[torch.Tensor | None, ...]:
     """The gradients of x, the gate and the weight."""
     device, rows, groups = x.device, x.numel() // math.prod(shape), math.prod(shape) // width
     held, read = 5 if gate_first else 3, element_bytes(dy, x, gate)

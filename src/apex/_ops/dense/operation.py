@@ -66,14 +66,14 @@ class DenseLayer(DenseStack):
     def gains_when_compiled(self, *arguments: Any) -> bool:
         return False
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Results:  # type: ignore[override]
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Results:
         return super().forward(x, weight, bias, activation)
 
     def forward_shapes(self, x: Tensor, weight: Tensor, bias: Any, activation: str) -> Results:
         y = x.new_empty((x.shape[0], weight.shape[0]))
         return y, None if activation == "none" else torch.empty_like(y) if activation == "gelu" else y
 
-    def backward(  # type: ignore[override]
+    def backward(
         self,
         dy: Tensor,
         x: Tensor,

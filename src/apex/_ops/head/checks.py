@@ -19,7 +19,7 @@ def settle(tensors: Sequence[Any], given: Sequence[Any]) -> Options:
     x, weight = tensors[:2]
     scale, cap, smoothing, z_loss, with_entropy, ignored, _, group, skips = given
     if not torch.jit.is_tracing():  # sizes are tensors there, and the operators check them anyway
-        _check_tensors(*tensors, is_shard=bool(group))
+        _check_tensors(bool(group), *tensors)
     if getattr(scale, "requires_grad", False) or getattr(cap, "requires_grad", False):
         raise ValueError("logit_scale and soft_cap get no gradient. To learn a scale, multiply the input by it.")
     if not 0 <= smoothing <= 1:
@@ -37,7 +37,7 @@ def settle(tensors: Sequence[Any], given: Sequence[Any]) -> Options:
     return Options(*numbers, with_entropy, operator.index(ignored), dtype, group, bool(skips), has_few_chunks)
 
 
-def _check_tensors(x: Any, weight: Any, bias: Any, target: Any, class_weights: Any, is_shard: bool) -> None:
+def _check_tensors(is_shard: bool, x: Any, weight: Any, bias: Any, target: Any, class_weights: Any) -> None:
     check_floating("input", x)
     if not x.dim() or weight.dim() != 2 or weight.shape[1] != x.shape[-1] or not weight.shape[0]:
         raise RuntimeError(

@@ -32,7 +32,8 @@ def head_torch(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
     head = head_of(options.formula(), labels, None if class_weights is None else class_weights.to(wide), 0, 0, classes)
     # Wide, so that the stretches' gradients are added up in float32.
     x = x.reshape(labels.shape[0], x.shape[-1]).to(wide).where(labels[:, None] != options.ignored, 0.0)
-    weights, stretches = weight.split(STRETCH), []
+    weights = weight.split(STRETCH)
+    stretches: list[Any] = []
     for i, (part, shift) in enumerate(zip(weights, [None] * len(weights) if bias is None else bias.split(STRETCH))):
         measure = functools.partial(_measure, head._replace(first=i * STRETCH, width=part.shape[0]), dtype)
         stretches += recomputed(measure, 3, x, part, shift, labels, head.class_weights)

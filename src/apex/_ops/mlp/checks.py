@@ -26,7 +26,7 @@ def check_activation(activation: str) -> None:
 
 def check_tensors(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], form: str, transposed: bool) -> None:
     check_floating("input", x)
-    layers = [layer for layer in zip(FORMS[form], weights, biases) if layer[0] is not None]
+    layers: list[Any] = [layer for layer in zip(FORMS[form], weights, biases) if layer[0] is not None]
     for name, weight, bias in layers:
         _check_operand(f"{name}_weight", weight, x)
         if bias is not None:
@@ -35,7 +35,7 @@ def check_tensors(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], form
         return
     if not x.dim():
         raise RuntimeError("input has no dimensions, but its last one must hold the features.")
-    widths = [_output_width(*layer, x.size(-1), "input", transposed) for layer in layers[:-1]]
+    widths = [_output_width(name, weight, bias, x.size(-1), "input", transposed) for name, weight, bias in layers[:-1]]
     hidden = widths[0]
     if form == "separate" and widths[1] != hidden:
         raise RuntimeError(
@@ -46,7 +46,8 @@ def check_tensors(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], form
         if hidden % 2:
             raise RuntimeError(f"gate_up_weight has {hidden} output features, which do not make two equal halves.")
         hidden //= 2
-    _output_width(*layers[-1], hidden, "the hidden layer", transposed)
+    name, weight, bias = layers[-1]
+    _output_width(name, weight, bias, hidden, "the hidden layer", transposed)
 
 
 def _check_operand(name: str, tensor: Any, x: Tensor) -> None:

@@ -11,7 +11,7 @@ from apex._ops.mlp import passes, twin
 from apex._ops.mlp.checks import check_activation, check_tensors
 from apex._runtime.autograd import gradients_through
 from apex._runtime.operands import follow_autocast
-from apex._runtime.operation import Operation, Results
+from apex._runtime.operation import Operation, Results, Route
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.torch_private import holds_its_values, is_plain_eager, materialised
 
@@ -28,13 +28,13 @@ class Mlp(Operation):
         gate, up, down = x[:4] / 4, x[:4].cos() / 4, x[:4].sin().t()
         return x, gate, up, down, x[0, :4] + 1, x[1, :4] + 1, x[2] + 1, "separate", "silu", False
 
-    def outputs(self, arguments: tuple[Any, ...]) -> Any:
+    def outputs(self, arguments: tuple[Any, ...], route: Route | None = None) -> Any:
         """Autocast acts before the node, as it does for `F.linear`, so the smaller copies are what is kept."""
         if not isinstance(arguments[0], Tensor):
             raise TypeError(f"input is of type {type(arguments[0]).__name__}, but must be a tensor.")
         if autocast_dtype(arguments[0]) is not None:
             arguments = tuple([follow_autocast(a) if isinstance(a, Tensor) else a for a in arguments])
-        return Operation.outputs(self, arguments)
+        return Operation.outputs(self, arguments, route)
 
     def check(self, x: Tensor, *others: Any) -> tuple[str, str, bool]:
         form, activation, transposed = others[6:]
@@ -127,7 +127,7 @@ class Mlp(Operation):
             if torch.is_grad_enabled() or not (is_plain_eager() and holds_its_values(dy)):
                 return gradients_through(lambda *given: self.twin(*given, *options), tensors, dy)
             wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
-            return passes.backward(twin, False, dy, *others[:4], *others[7:], wanted)
+            return passes.backward(twin, False, dy, *others[:4], *others[7:], *[wanted])
 
 
 MLP = Mlp()

@@ -77,7 +77,8 @@ class KernelRunner:
             accesses = (rule.reads, rule.writes, dithered, bucket.has_remainders)
             kernel = Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
             bucket.cache[rule, dithered] = kernel
-        return kernel, *(self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk))
+        chunks, table, owners = self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk)
+        return kernel, chunks, table, owners
 
     def _cut_into_chunks(self, chunk: int) -> tuple[int, Tensor, Tensor]:
         from apex._kernels.launch.ranges import stands_for

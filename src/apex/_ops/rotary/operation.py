@@ -104,7 +104,8 @@ class Rotary(Operation):
             # The kernels can do without their second tensor, so k goes first.
             options: Any = (interleaved, heads_dim, eps, one_plus, k_order, k_order, k_dtype, k_dtype, output_dtype)
             wanted = (wanted[1], False, wanted[3], False)
-            dk, _, dweight, _ = self.backward(k_grad, None, k, None, k_weight, None, cos, sin, *(*options, wanted))
+            alone: tuple[Any, ...] = (k_grad, None, k, None, k_weight, None, cos, sin, *options, wanted)
+            dk, _, dweight, _ = self.backward(*alone)
             return None, dk, None, dweight
         options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
         if eps is None:
@@ -148,4 +149,4 @@ def _needed(q_grad: Tensor | None, k_grad: Tensor | None, wanted: Sequence[bool]
 
 
 def _empty(like: Tensor | None, order: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-    return None if like is None else torch.empty_permuted(like.shape, order, dtype=dtype, device=like.device)
+    return None if like is None else torch.empty_permuted(like.shape, list(order), dtype=dtype, device=like.device)

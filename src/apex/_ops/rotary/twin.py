@@ -13,7 +13,7 @@ def rotary_torch(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, order: Sequence[int], settings: Settings
 ) -> Tensor:
     dtype = compute_dtype(x, weight, cos, sin)
-    x = x.permute(order).to(dtype)
+    x = x.permute(*order).to(dtype)
     if settings.eps is not None:
         x = x * _rstd(x, settings.eps)
         if weight is not None:
@@ -33,9 +33,9 @@ def rotary_backward_torch(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x and the weight, themselves differentiable. Without a norm, x is not needed."""
     dtype = torch.promote_types(compute_dtype(weight, cos, sin), input_dtype)
-    grad, dweight = _turn(grad.permute(order).to(dtype), cos, sin, order, settings, adjoint=True), None
+    grad, dweight = _turn(grad.permute(*order).to(dtype), cos, sin, order, settings, adjoint=True), None
     if x is not None and settings.eps is not None:
-        x = x.permute(order).to(dtype)
+        x = x.permute(*order).to(dtype)
         rstd = _rstd(x, settings.eps)
         normalised = x * rstd
         if weight is not None:
@@ -46,7 +46,7 @@ def rotary_backward_torch(
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, order: Sequence[int], settings: Settings, adjoint: bool) -> Tensor:
-    cos, sin = (_broadcastable(table, settings.heads_dim).permute(order).to(x.dtype) for table in (cos, sin))
+    cos, sin = (_broadcastable(table, settings.heads_dim).permute(*order).to(x.dtype) for table in (cos, sin))
     turned = cos.shape[-1]
     is_partial = turned != x.shape[-1]
     part = x[..., :turned] if is_partial else x

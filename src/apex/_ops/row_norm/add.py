@@ -171,7 +171,7 @@ class AddRowNorm(Operation):
         grad, dweight, dbias = dtotal, None, None
         if dy is not None:
             found: Any = ROW_NORM.backward_twin(dy, total, weight, bias, *statistics, *_of_the_norm(settings, total))
-            grad, dweight, dbias = found[0] if dtotal is None else found[0] + dtotal, *found[1:]
+            grad, dweight, dbias = found[0] if dtotal is None else found[0] + dtotal, found[1], found[2]
         dx = grad.to(total.dtype)
         if seed is not None:
             dx = seeded_dropout(dx, seed, settings.shape, settings.dropout)

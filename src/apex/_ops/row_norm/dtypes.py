@@ -15,7 +15,8 @@ from apex._runtime.torch_private import constant_when_compiled
 
 # A dtype, or whose it is. None is that of PyTorch's own norm. "half weight" is the input's, except that float32 input
 # follows a 16-bit weight outside autocast.
-Output: TypeAlias = Literal["input", "weight", "half weight", "promoted"] | torch.dtype | None
+Named: TypeAlias = Literal["input", "weight", "half weight", "promoted"]
+Output: TypeAlias = Named | torch.dtype | None
 
 NAMED_OUTPUTS = (None, "input", "half weight", "weight", "promoted")
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)

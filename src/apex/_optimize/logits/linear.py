@@ -10,7 +10,7 @@ from apex._runtime.precision import autocast_off
 
 
 class Linear(torch.autograd.Function):
-    """Gives what `make` returns the backward of `F.linear`. After a fused loss it gets no gradient, and does nothing."""
+    """Gives what `make` returns the backward of `F.linear`. After a fused loss it gets no gradient."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, make: Callable[[], Tensor]) -> Tensor:

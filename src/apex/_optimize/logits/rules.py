@@ -51,7 +51,7 @@ def _reshape(operator: Any, formula: Formula, layout: Tensor, *arguments: Any) -
 
 
 def _permute(formula: Formula, layout: Tensor, dims: Sequence[int]) -> Outcome:
-    result, order = layout.permute(dims), [dim % layout.dim() for dim in dims]
+    result, order = layout.permute(list(dims)), [dim % layout.dim() for dim in dims]
     return formula.on_rows(lambda x: x.permute(order))._replace(axis=order.index(formula.axis)), result
 
 
@@ -80,9 +80,9 @@ def _select(formula: Formula, layout: Tensor, dim: int, index: int) -> Outcome:
     return formula.on_rows(lambda x: x.select(dim, index))._replace(axis=axis - (dim < axis)), result
 
 
-def _index(formula: Formula, layout: Tensor, indices: Sequence[Tensor | None]) -> Outcome:
+def _index(formula: Formula, layout: Tensor, indices: Sequence[Any]) -> Outcome:
     is_mask = [index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices]
-    indexed = sum(index.dim() if masks else 1 for index, masks in zip(indices, is_mask))  # type: ignore[union-attr]
+    indexed = sum(index.dim() if masks else 1 for index, masks in zip(indices, is_mask))
     if formula.axis != layout.dim() - 1 or indexed > formula.axis:
         return None
     rows = layout.shape[:-1]

@@ -73,7 +73,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     @outside_compiler
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with subclasses.without_subclass_functions():
             if args and type(args[0]) is cls and args[0]._value.formula is not None:

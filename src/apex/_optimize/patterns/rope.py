@@ -26,6 +26,7 @@ from apex._optimize.tracing.operators import MOVES
 from apex.nn.functional import rotary_embedding
 
 _INSIDE = MOVES | {"add", "sub", "mul", "neg", "to"}
+_EITHER = (False, True)
 _TURN = "fused rope"
 
 
@@ -88,8 +89,8 @@ def _candidates(x: Node, tables: list[Node]) -> Iterator[Tables]:
             and turned_width % 2 == 0
             and turned_width <= shape[3]  # type: ignore[operator]
         ):
-            for order, interleaved, back in itertools.product(itertools.permutations(tables), *[(False, True)] * 2):
-                yield Tables(order[0], order[1], interleaved, heads_dim, are_halved, back)
+            for (cos, sin), interleaved, back in itertools.product((tables, tables[::-1]), _EITHER, _EITHER):
+                yield Tables(cos, sin, interleaved, heads_dim, are_halved, back)
 
 
 def _can_pair(first: Turn, second: Turn) -> bool:
@@ -104,7 +105,8 @@ def _can_pair(first: Turn, second: Turn) -> bool:
 
 
 def _needs(node: Node, other: Node) -> bool:
-    seen, pending = set(), [node]
+    seen: set[Node] = set()
+    pending = [node]
     while pending:
         new = set(pending.pop().all_input_nodes) - seen
         seen |= new

@@ -206,9 +206,13 @@ def _number_of_elements(meta: Meta) -> Dim:
     return Term(factor, symbols) if symbols else factor
 
 
+def _size(meta: Meta, dim: int | None = None) -> Any:
+    return _Dims(meta.shape) if dim is None else meta.shape[dim]
+
+
 _READS: dict[str, Callable[..., Any]] = {
     "shape": lambda meta: _Dims(meta.shape),
-    "size": lambda meta, dim=None: _Dims(meta.shape) if dim is None else meta.shape[dim],
+    "size": _size,
     "numel": _number_of_elements,
     "dim": lambda meta: len(meta.shape),
     "ndim": lambda meta: len(meta.shape),

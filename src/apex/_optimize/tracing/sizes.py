@@ -109,7 +109,7 @@ class Size(torch.SymInt):
         self.scope, self.term = scope, term
 
     @property
-    def node(self) -> Any:  # type: ignore[override]
+    def node(self) -> Any:
         """Every method that is not defined here asks for this."""
         raise Refusal("computes with the size of its batch or sequence")
 

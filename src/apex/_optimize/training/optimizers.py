@@ -112,7 +112,8 @@ def _give_masters(optimizer: Any, wishes: Wishes, exact: Exact) -> str:
     if not isinstance(optimizer, Mastered):
         if not any(wishes):
             return ""
-        change_class(optimizer, mastered(type(optimizer)))
+        kind: type = type(optimizer)
+        change_class(optimizer, mastered(kind))
         vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.keeps_masters |= wishes.masters
     optimizer.clip_limit = wishes.clip_limit or optimizer.clip_limit

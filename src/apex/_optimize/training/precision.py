@@ -20,7 +20,7 @@ def weights_to_cast(model: nn.Module) -> list[Tensor]:
         if p.dtype == torch.float64:
             raise ValueError(f'precision="bf16" keeps float32 masters, which cannot hold {name}, of torch.float64.')
     kept = {p for module in model.modules() if _has_statistics(module) for p in module.parameters(recurse=False)}
-    weights = [p for p in named.values() if p.dtype in (torch.float32, torch.float16) and p not in kept]
+    weights: list[Tensor] = [p for p in named.values() if p.dtype in (torch.float32, torch.float16) and p not in kept]
     for module in model.modules() if weights else ():
         if is_data_parallel(module) and not isinstance(module, nn.DataParallel):
             raise ValueError(

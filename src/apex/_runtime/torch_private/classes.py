@@ -16,7 +16,7 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> No
 def has_foreign_step(optimizer: Any) -> bool:
     """Whether anyone but a scheduler has wrapped this instance's `step`."""
     step = vars(optimizer).get("step")
-    is_schedulers = getattr(step, "_wrapped_by_lr_sched", False) and step.__wrapped__ is type(optimizer).step  # type: ignore[union-attr]
+    is_schedulers = getattr(step, "_wrapped_by_lr_sched", False) and step.__wrapped__ is type(optimizer).step
     return step is not None and not is_schedulers
 
 

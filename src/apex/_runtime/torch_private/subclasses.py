@@ -18,7 +18,7 @@ outside_compiler: Callable[..., Any] = torch._disable_dynamo  # `torch.compiler.
 
 def hollow_like(kind: type, layout: Tensor, device: torch.device) -> Any:
     """C++ code that asks for its address gets an error, not a null pointer."""
-    tensor = Tensor._make_wrapper_subclass(
+    tensor: Tensor = Tensor._make_wrapper_subclass(
         kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
     with without_subclass_functions():
@@ -60,7 +60,7 @@ def is_in_function_forward() -> bool:
 
 def will_run(node: Any) -> bool:
     """Whether the backward pass that is under way needs the node."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def function_of(node: Any) -> type | None:
