@@ -170,6 +170,7 @@ EFFECTS = {
     "attribute": (count, lambda m: m.calls),
     "list": (lambda m: m.log.append(1), lambda m: len(m.log)),
     "global list": (lambda m: LOG.append(1), lambda m: len(LOG)),
+    "by way of __dict__": (lambda m: m.__dict__.update(calls=m.calls + 1), lambda m: m.calls),
     "buffer": (lambda m: m.total.add_(1), lambda m: int(m.total)),
     "iterator": (lambda m: next(m.numbers), lambda m: next(m.numbers)),
 }
@@ -225,6 +226,19 @@ def test_an_attribute_that_keeps_changing_stops_the_tracing():
         ours.tiny = plain.tiny = 0.1 + step
         assert_same(ours, plain, lambda model: model(x))
     assert "keep changing" in str(apex.explain(ours))
+
+
+def test_a_fused_form_that_fails_its_trial_is_not_used(monkeypatch):
+    monkeypatch.setattr("apex._optimize.program._remembered", {})
+    monkeypatch.setattr("apex._optimize.patterns.norm._dtype_used", lambda _: torch.float16)
+    (ours, plain), x = pair(Norm()), torch.randn(2, WIDTH)
+    assert_same(ours, plain, lambda model: model(x))
+    assert not fused(ours) and "failed a trial" in str(apex.explain(ours))
+
+
+def test_no_rows_prove_nothing():
+    ours = apex.optimize(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)))
+    assert ours(torch.empty(0, 4)).shape == (0, 4) and not fused(ours)
 
 
 def test_wrong_input_gets_the_models_own_error():

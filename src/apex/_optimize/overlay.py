@@ -33,11 +33,17 @@ def with_helpers(function: Any, stand_in: Callable[[dict[str, Any], str], Any]) 
 def _helpers_of(function: types.FunctionType) -> set[str]:
     """Not those whose identity it may ask for. None, if it could write a global."""
     lines = lines_of(function.__code__).values()
-    if any(line.sets_global or "globals" in line.globals for line in lines):
+    if _may_set_global(function.__code__):
         return set()
     names = {name for line in lines for name in line.globals}
     names -= {name for line in lines if line.compares_identity for name in line.globals}
     return {name for name in names if isinstance(function.__globals__.get(name), (types.FunctionType, nn.Module))}
+
+
+def _may_set_global(code: types.CodeType) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    lines = lines_of(code).values()
+    return any(line.sets_global or "globals" in line.globals for line in lines) or any(map(_may_set_global, inner))
 
 
 def _holds(cell: types.CellType, value: Any) -> bool:

@@ -14,6 +14,7 @@ from apex._optimize.patterns.mlp import fuse_mlps
 from apex._optimize.patterns.norm import fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
+from apex._optimize.tracing.inference import Ambience, rehearsal_of
 
 # In the order in which they are tried: the later ones build on fused norms.
 PATTERNS = {
@@ -36,18 +37,21 @@ class Program(NamedTuple):
 _remembered: dict[Any, Program] = {}
 
 
-def program_for(graph: fx.Graph, kinds: Collection[str]) -> Program:
-    key = frozenset(kinds), *[(node.target, repr((node.args, node.kwargs, node.meta))) for node in graph.nodes]
-    if key not in _remembered:
+def program_for(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> Program:
+    described = [(node.target, repr((node.args, node.kwargs, node.meta))) for node in graph.nodes]
+    if (key := (frozenset(kinds), ambience, *described)) not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         # The patterns compute examples, which the caller's autocast, modes and profiler must not see.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            _remembered[key] = thread.submit(_rewritten, graph, kinds).result()
+            error = (future := thread.submit(_rewritten, graph, kinds, ambience)).exception()
+        failure = Finding("", "", f"its fused form failed a trial, with {type(error).__name__}: {error}")
+        _remembered[key] = Program(None, (failure,)) if error else future.result()
     return _remembered[key]
 
 
-def _rewritten(graph: fx.Graph, kinds: Collection[str]) -> Program:
+def _rewritten(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> Program:
+    rehearse = rehearsal_of(graph, ambience)
     respell_linears(graph)
     findings: list[Finding] = []
     for kind, fuse in PATTERNS.items():
@@ -59,4 +63,5 @@ def _rewritten(graph: fx.Graph, kinds: Collection[str]) -> Program:
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
-    return Program(fx.GraphModule(nn.Module(), graph).forward, tuple(findings))
+    rehearse(run := fx.GraphModule(nn.Module(), graph).forward)
+    return Program(run, tuple(findings))

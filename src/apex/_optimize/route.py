@@ -82,7 +82,7 @@ class Route:
 
     def _add(self, key: Any, call: Call) -> _Entry:
         found = trace(call, self._admit)
-        program = Program(None, ()) if found.graph is None else program_for(found.graph, self._kinds)
+        program = Program(None, ()) if found.graph is None else program_for(found.graph, self._kinds, call.ambience)
         entry = _Entry(key, found._replace(graph=None), program.run, Outcome(program.findings, found.refusal))
         self._entries.append(entry)
         self._fitting.clear()

@@ -121,7 +121,7 @@ class Region(NamedTuple):
             }
             found = self._evaluate(leaves)
             expected = function(*map_arg(args, leaves.__getitem__), **map_arg(kwargs, leaves.__getitem__))
-            if found.shape != expected.shape:
+            if found.shape != expected.shape or not found.numel():
                 return False
             slack = TOLERANCE * (expected.abs() + expected.abs().mean())
             if not ((found - expected).abs() <= slack).all():

@@ -37,18 +37,41 @@ def infer(function: Callable[..., Any], args: Any, kwargs: Any, ambience: Ambien
     return _remembered[key]
 
 
-def _example(function: Callable[..., Any], args: Any, kwargs: Any, values: tuple[int, ...]) -> Any:
-    def example(argument: Any) -> Any:
-        if not isinstance(argument, fx.Node):
-            return argument
-        if "size" in argument.meta:
-            return value_of(argument.meta["size"], values)
-        shape, dtype, device = argument.meta["tensor"]
-        return torch.empty(values_of(shape, values), dtype=dtype, device=device)
+def rehearsal_of(graph: fx.Graph, ambience: Ambience) -> Callable[[Callable[..., Any]], None]:
+    """What raises unless a function takes the tensors that the graph takes now, and gives the shapes and dtypes."""
+    *sequences, _ = graph.find_nodes(op="placeholder")
+    given, results = [list(sequence.users) for sequence in sequences], graph.find_nodes(op="output")[0].args[0]
 
+    def rehearse(function: Callable[..., Any]) -> None:
+        with fake_tensors(), torch.autocast(ambience.device_type, ambience.autocast, ambience.autocast is not None):
+            arguments, wanted = fx.map_arg((given, results), lambda node: _like(node, EXAMPLES[0]))
+            found = function(*arguments, lambda *_: None)
+            if _outlines(found) != _outlines(wanted):
+                raise RuntimeError(f"it gives {_outlines(found)} in the place of {_outlines(wanted)}")
+
+    return rehearse
+
+
+def _outlines(results: Any) -> list[Any]:
+    found: list[Any] = []
+    fx.node.map_aggregate(results, found.append)
+    return [(tuple(item.shape), item.dtype) if isinstance(item, Tensor) else item for item in found]
+
+
+def _like(argument: Any, values: tuple[int, ...]) -> Any:
+    if not isinstance(argument, fx.Node):
+        return argument
+    if "size" in argument.meta:
+        return value_of(argument.meta["size"], values)
+    shape, dtype, device = argument.meta["tensor"]
+    return torch.empty(values_of(shape, values), dtype=dtype, device=device)
+
+
+def _example(function: Callable[..., Any], args: Any, kwargs: Any, values: tuple[int, ...]) -> Any:
     try:
         with fake_tensors():
-            return function(*mapped(example, args), **mapped(example, kwargs))
+            args, kwargs = mapped(lambda argument: _like(argument, values), (args, kwargs))
+            return function(*args, **kwargs)
     except Exception:
         raise Refusal("does not work at every batch size and length") from None
 

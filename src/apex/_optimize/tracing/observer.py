@@ -134,6 +134,8 @@ class Observer:
         for name in line.globals & frame.f_globals.keys():
             self._reach.read(frame.f_globals, name)
         self._reach.add_names(line.names)
+        if "__dict__" in line.names:
+            self._add_computed_names(frame)
 
     def _check_builtin(self, frame: types.FrameType, function: Any) -> None:
         holder, name = getattr(function, "__self__", None), function.__name__

@@ -121,18 +121,22 @@ class Reach:
             self._read_all(child_table(value))
             for table in tensor_tables(value):
                 self._seen[id(table)] = table
-                self._add_namespace(self._counted(table))
+                self._add_namespace(self._copied(table))
         if hasattr(value, "__dict__"):
-            self._add_namespace(self._counted(vars(value)))
+            self._add_namespace(self._copied(vars(value)))
 
     def _counted(self, container: Any) -> Any:
         self._lengths.append((container, len(container)))
         return container
 
+    def _copied(self, container: Any) -> Any:
+        self._copies.append((container, container.copy()))
+        return self._counted(container)
+
     def _read_all(self, container: Any) -> None:
         self._seen[id(container)] = container
         if not isinstance(container, tuple):
-            self._copies.append((self._counted(container), container.copy()))
+            self._copied(container)
         if isinstance(container, set):
             self._attributes.append((_Members(container), "are_same", True))
         else:
