@@ -6,6 +6,7 @@ import runpy
 
 import pytest
 
+import apex
 from apex import optimizers
 from support import ROOT
 
@@ -24,6 +25,11 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_in_optimizes_docstring():
+    (test,) = doctest.DocTestFinder().find(apex.optimize)
+    assert test.examples and doctest.DocTestRunner().run(test).failed == 0
 
 
 @pytest.mark.parametrize("name", ["FusedAdam", "FusedSGD", "FusedLAMB", "FusedNovoGrad", "FusedAdagrad"])

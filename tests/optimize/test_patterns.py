@@ -205,6 +205,15 @@ def test_a_whole_model(device):
     }
 
 
+def test_pytorchs_own_transformer(device):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 24, dropout=0.0, activation="gelu", batch_first=True)
+    (ours, plain), x = pair(nn.TransformerEncoder(layer, 2).to(device)), torch.randn(3, 5, WIDTH, device=device)
+    assert_same(ours, plain, lambda model: model(x))
+    assert [len(fused(ours)[kind]) for kind in ("norm", "mlp")] == [4, 2]
+    with torch.no_grad():
+        torch.testing.assert_close(ours.eval()(x), plain.eval()(x))
+
+
 def test_it_keeps_less_for_backward(kernel_device):
     def kept(model):
         saved = saved_tensors(lambda: model(tokens(8, 16, kernel_device)))[1]

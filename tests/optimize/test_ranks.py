@@ -52,5 +52,6 @@ def test_two_ranks(way, precision, tolerance):
 
 def test_the_precision_cannot_change_inside_ddp(one_rank):
     model = DistributedDataParallel(Decoder())
-    with pytest.raises(ValueError, match="before wrapping"):
-        apex.optimize(model, torch.optim.AdamW(model.parameters()), precision="bf16")
+    for given in model, model.module, model.module.blocks[0]:
+        with pytest.raises(ValueError, match="before wrapping"):
+            apex.optimize(given, torch.optim.AdamW(given.parameters()), precision="bf16")

@@ -62,8 +62,8 @@ def _can_stand_in(module: nn.Module) -> bool:
 
 
 def _may_hold_patterns(module: nn.Module) -> bool:
-    """A trace covers at most a block. PyTorch's and our own layers need none, but for PyTorch's norms."""
-    package = type(module).forward.__module__ or ""
-    if package.startswith(("torch.", "apex.")) and not isinstance(module, nn.Sequential):
+    """A trace covers at most a block. Our own layers need none, nor do PyTorch's single ones but for its norms."""
+    package, is_single = type(module).forward.__module__ or "", len(list(module.children())) < 2
+    if package.startswith("apex.") or (package.startswith("torch.") and is_single):
         return package.startswith("torch.") and isinstance(module, (nn.LayerNorm, nn.RMSNorm))
     return not any(map(is_stack, module.modules()))

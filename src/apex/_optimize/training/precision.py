@@ -1,9 +1,11 @@
 """Makes a model's weights bfloat16, and lets it take the inputs that it took before."""
 
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._runtime.nested import map_nested
@@ -21,12 +23,11 @@ def weights_to_cast(model: nn.Module) -> list[Tensor]:
             raise ValueError(f'precision="bf16" keeps float32 masters, which cannot hold {name}, of torch.float64.')
     kept = {p for module in model.modules() if _has_statistics(module) for p in module.parameters(recurse=False)}
     weights: list[Tensor] = [p for p in named.values() if p.dtype in (torch.float32, torch.float16) and p not in kept]
-    for module in model.modules() if weights else ():
-        if is_data_parallel(module) and not isinstance(module, nn.DataParallel):
-            raise ValueError(
-                f'precision="bf16" cannot change the weights inside a {type(module).__name__}, whose buckets have '
-                "their dtype. Call apex.optimize before wrapping the model."
-            )
+    if weights and (wrapper := _reducer_of(weights)) is not None:
+        raise ValueError(
+            f'precision="bf16" cannot change the weights inside a {type(wrapper).__name__}, which would stop reducing '
+            "their gradients. Call apex.optimize before wrapping the model."
+        )
     return weights
 
 
@@ -65,6 +66,16 @@ def call_in_bfloat16(forward: Callable[..., Any], module: nn.Module, args: Any, 
                     return forward(module, args, kwargs)
             break
     return forward(module, args, kwargs)
+
+
+def _reducer_of(weights: list[Tensor]) -> nn.Module | None:
+    """It may wrap a parent of the model, as under Lightning, and nothing leads from a weight to it."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    gc.collect()
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    wrappers = [m for m in modules if is_data_parallel(m) and not isinstance(m, nn.DataParallel)]
+    return next((wrapper for wrapper in wrappers if not set(weights).isdisjoint(wrapper.parameters())), None)
 
 
 def _rounded(value: Any) -> Any:
