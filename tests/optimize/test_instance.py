@@ -100,6 +100,7 @@ CHANGES = {
     "hook on the activation": lambda m: m.blocks[0].mlp.act.register_forward_pre_hook(lambda _, args: args[0] + 1),
     "hook on a norm": lambda m: m.blocks[1].before.register_forward_hook(lambda module, args, out: out + 1),
     "backward hook": lambda m: m.blocks[0].mlp.c.register_full_backward_hook(lambda _, given, out: (given[0] * 2,)),
+    "hook on a block": lambda m: m.blocks[0].register_forward_hook(lambda module, args, out: out * 2),
     "hook on the head": lambda m: m.head.register_forward_hook(lambda module, args, out: out.sin()),
     "adapter": lambda m: setattr(m.blocks[0].mlp, "b", Adapted(m.blocks[0].mlp.b)),
     "adapter on the head": lambda m: setattr(m, "head", Adapted(m.head)),

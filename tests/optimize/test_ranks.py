@@ -37,7 +37,7 @@ def distance(rank, way, precision):
     apex.optimize(model, optimizer, precision=precision, clip_grad_norm=0.5)
     wrapped = DistributedDataParallel(model) if way == "DDP" else model
     steps(wrapped, optimizer, batch.chunk(2)[rank])
-    assert {"head", "norm", "mlp", "rope"} <= set(fused(wrapped))
+    assert set(fused(wrapped)) == {"head", "norm", "mlp", "rope", "add_norm", "qkv"}
     assert len(get_state_dict(wrapped, optimizer)[1]["state"]) == len(start)
     got = {n: t.full_tensor() if "sharded" in way else t for n, t in apex.float32_state_dict(model, optimizer).items()}
     got, want, start = (torch.cat([t.flatten() for t in side.values()]) for side in (got, plain.state_dict(), start))

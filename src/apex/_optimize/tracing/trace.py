@@ -92,7 +92,9 @@ def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, R
         reach.visit(call.function)
         if call.is_method:
             reach.visit(call.module)
-            if call.function.__name__ == "forward":
+            # A block's own hooks, such as FSDP's, run around its forward, and are on none of its parts.
+            is_block = any(list(child.children()) for child in call.module.children())
+            if call.function.__name__ == "forward" and not is_block:
                 observer.check_call(call.module)
         with torch.autocast(device_type, autocast, enabled=autocast is not None), recorder:
             observer.start()
