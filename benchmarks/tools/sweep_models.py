@@ -102,6 +102,8 @@ def judged(name):
         return name, "wrong", f"{type(error).__name__}: {error}"[:200]
     if not all(error <= TOLERANCE for error in errors):
         return name, "wrong", f"off by {max(errors):.1e}"
+    if "failed a trial" in (text := str(apex.explain(ours))):
+        return name, "wrong", text[text.index("failed a trial") :][:200]
     kinds = [kind for kind, paths in apex.explain(ours).fused.items() if paths]
     return name, "fused" if kinds else "left alone", " ".join(kinds)
 

@@ -64,7 +64,16 @@ def test_trainers_own_optimizer_is_fused_and_keeps_its_rate(tmp_path):
     optimizer = apex.optimize(model, trainer.create_optimizer(), precision="bf16")[1]
     trainer.train()
     assert [group["initial_lr"] for group in optimizer.param_groups] == [0.02, 0.02]
-    assert "param_remainder" in optimizer.state[model.lm_head.weight]
+    exact = apex.float32_state_dict(model, trainer.optimizer)["lm_head.weight"]
+    assert trainer.optimizer is not optimizer and not torch.equal(exact, model.lm_head.weight.float())
+
+
+def test_an_optimizer_that_accelerate_has_wrapped_is_changed_inside():
+    accelerator, model = pytest.importorskip("accelerate").Accelerator(), small("Llama")
+    model, wrapped = accelerator.prepare(model, inner := torch.optim.AdamW(model.parameters()))
+    kind = type(wrapped)
+    assert apex.optimize(model, wrapped, clip_grad_norm=0.5)[1] is wrapped
+    assert type(wrapped) is kind and inner.clip_limit == 0.5 and "fused step" in str(apex.explain(model))
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

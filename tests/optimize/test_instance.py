@@ -287,6 +287,29 @@ def test_compiled_code_does_not_keep_an_mlps_hidden_state():
     assert wide_tensors_kept(ours, lambda model, x: checkpoint(model, x, use_reentrant=False)) == 0
 
 
+class Static(nn.Module):
+    forward = staticmethod(lambda x: x * 2)
+
+
+class Recursive(Norm):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class Final(Norm):
+    def __init_subclass__(cls, *, needed):
+        pass
+
+    def get_output_embeddings(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("kind", [Static, Recursive, Final])
+def test_a_class_that_cannot_be_subclassed_is_left_alone(kind):
+    (ours, plain), x = pair(kind()), torch.randn(2, WIDTH)
+    assert type(ours) is kind and torch.equal(ours(x), plain(x))
+
+
 def test_a_registry_of_subclasses_keeps_its_entries():
     registry = {}
 

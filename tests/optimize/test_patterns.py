@@ -1,7 +1,9 @@
 """Patterns are found by what they compute, and what only looks like one is left alone."""
 
 import math
+import types
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from support import saved_tensors
 from support.optimize import Decoder, assert_same, fused, pair, tokens
 
 WIDTH = 16
+EPSILON = types.SimpleNamespace(value=numpy.float64(1e-5))
 
 
 class Formula(nn.Module):
@@ -47,6 +50,10 @@ NORMS = {
     "PyTorch's layer": lambda m, x: F.layer_norm(x, (WIDTH,), m.w, m.b, 1e-3),
     "layer by hand": lambda m, x: m.b + m.w * rms(x - x.mean(-1, keepdim=True)),
     "by variance": lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, unbiased=False, keepdim=True) + 1e-4).sqrt(),
+    "by var_mean": lambda m, x: (
+        (x - (both := torch.var_mean(x, -1, correction=0, keepdim=True))[1]) / (both[0] + 1e-4).sqrt()
+    ),
+    "unsqueezed": lambda m, x: x * (x.pow(2).mean(-1).unsqueeze(-1) + EPSILON.value).rsqrt(),
     "gate after": lambda m, x: rms(x) * m.w * F.silu(m.same(x)),
     "gate before": lambda m, x: rms(x * F.silu(m.same(x))) * m.w,
 }
@@ -212,6 +219,21 @@ def test_pytorchs_own_transformer(device):
     assert [len(fused(ours)[kind]) for kind in ("norm", "mlp")] == [4, 2]
     with torch.no_grad():
         torch.testing.assert_close(ours.eval()(x), plain.eval()(x))
+
+
+def test_three_heads_may_each_have_a_backward_pass(kernel_device):
+    ours = apex.optimize(Formula(lambda m, x: (m.one(x), m.two(x), m.same(x))).to(kernel_device))
+    for output in ours(torch.randn(3, WIDTH, device=kernel_device)):
+        output.sum().backward()
+    assert not fused(ours) and ours.same.bias.grad.eq(3).all()
+
+
+@pytest.mark.parametrize(("positions", "classes"), [(256, 50), (8, 64)])
+def test_a_head_beside_a_longer_table_or_padded(positions, classes):
+    model = nn.Sequential(nn.Embedding(positions, 1), nn.Embedding(50, 8), nn.Linear(8, classes))
+    apex.optimize(model)
+    F.cross_entropy(model[2](model[1](words := torch.arange(9))), words)
+    assert fused(model) == {"head": ["2"]}
 
 
 def test_it_keeps_less_for_backward(kernel_device):

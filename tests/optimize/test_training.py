@@ -117,6 +117,40 @@ def test_resuming_is_exact(device, name, way, first):
     torch.testing.assert_close(apex.float32_state_dict(*resumed), apex.float32_state_dict(*run), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop"])
+def test_resuming_is_exact_when_the_checkpoint_is_loaded_first(name):
+    run, resumed = apex.optimize(*build(name), precision="bf16"), build(name)
+    train(*run, range(4))
+    for new, old in zip(resumed, run):
+        new.load_state_dict(reloaded(old.state_dict()))
+    for each in run, apex.optimize(*resumed, precision="bf16"):
+        train(*each, range(4, 6))
+    torch.testing.assert_close(apex.float32_state_dict(*resumed), apex.float32_state_dict(*run), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
+def test_a_weight_that_is_unfrozen_later_has_kept_its_value(name):
+    (model, optimizer), (plain, reference) = build(name), build(name)
+    model[0].requires_grad_(False)
+    apex.optimize(model, optimizer, precision="bf16")[0].requires_grad_(True)
+    train(model, optimizer, range(3))
+    train(plain, reference, range(3))
+    assert_follows(model, optimizer, plain)
+
+
+def test_a_model_that_makes_float32_tensors_of_its_own(device):
+    class Timed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.arange(4, device=x.device).sin())
+
+    with pytest.warns(UserWarning, match="lose small updates"):
+        model = apex.optimize(Timed(4, 4, device=device), precision="bf16")
+    optimizer = apex.optimize(model, optim.AdamW(model.parameters()))[1]
+    model(torch.randn(2, 4, device=device)).sum().backward()
+    optimizer.step()
+    assert "param_remainder" in optimizer.state[model.weight]
+
+
 @pytest.mark.parametrize("name", TORCHS)
 def test_pytorchs_checkpoints_go_both_ways(name):
     plain, reference = build(name)

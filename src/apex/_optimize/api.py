@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from apex._optimize.explanation import Explanation, explanation_of, keep_notes
-from apex._optimize.fusing import plan_fusing
-from apex._optimize.training.optimizers import Wishes, masters_of, plan_optimizer
+from apex._optimize.fusing import casts_its_inputs, plan_fusing
+from apex._optimize.training.optimizers import Wishes, innermost, masters_of, plan_optimizer
 from apex._optimize.training.precision import cast, weights_to_cast
 from apex._runtime.torch_private.modules import unwrapped
 from apex.optimizers._clipping import check_limit
@@ -64,7 +64,8 @@ def optimize(
         raise TypeError(f"model is of type {type(model).__name__}, but it must be a torch.nn.Module.")
     optimizers = _listed(optimizer)
     _check_options(precision, moments, clip_grad_norm, len(optimizers))
-    wishes, inner = Wishes(precision is not None, moments == "bf16", clip_grad_norm), unwrapped(model)
+    inner = unwrapped(model)
+    wishes = Wishes(precision is not None or casts_its_inputs(inner), moments == "bf16", clip_grad_norm)
     weights = weights_to_cast(model) if precision else []
     changes = [plan_optimizer(each, inner, wishes) for each in optimizers]
     fuse = plan_fusing(inner, skip, casts_inputs=precision is not None)
@@ -74,7 +75,8 @@ def optimize(
             "updates. Pass the optimizer too.",
             stacklevel=2,
         )
-    exact = cast(inner, weights) if weights else {}
+    optimized = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    exact = cast(inner, weights, optimized) if weights else {}
     notes = [change(exact) for change in changes]
     fuse()
     keep_notes(inner, precision=["The weights are bfloat16."] if precision else [], optimizer=[f"{n}." for n in notes])
@@ -100,7 +102,8 @@ def float32_state_dict(model: nn.Module, optimizer: Optimizer | Sequence[Optimiz
 
 
 def _listed(optimizer: Any) -> list[Any]:
-    return [] if optimizer is None else list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+    given = optimizer if isinstance(optimizer, (list, tuple)) else [] if optimizer is None else [optimizer]
+    return list(map(innermost, given))
 
 
 def _check_options(precision: Any, moments: Any, clip_grad_norm: Any, optimizers: int) -> None:

@@ -76,6 +76,8 @@ def explanation_of(model: nn.Module) -> Explanation:
             left[path] = (
                 "it is a head that apex.optimize has not seen, or cannot look into. If it is new, call that again"
             )
+    if sites and not heads and any(isinstance(module, nn.Embedding) for module in model.modules()):
+        notes.append("No head was found. That takes a linear module with an output for each token.")
     if not sites:
         notes.append("apex.optimize has not been called on this model, or found no module to look at.")
     elif not has_run:

@@ -10,15 +10,15 @@ from apex._optimize.compiled import is_mlp
 from apex._optimize.patterns.head import find_heads, is_stack
 from apex._optimize.program import PATTERNS
 from apex._optimize.site import ATTRIBUTE, Site, site_of
-from apex._optimize.standin import stand_in_for
-from apex._optimize.training.precision import entrances, has_wide_tables
+from apex._optimize.standin import can_be_subclassed, stand_in_for
+from apex._optimize.training.precision import entrances, needs_autocast
 
 
 def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool) -> Callable[[], None]:
     """Raises now, or returns what changes the model. What an earlier call skipped stays skipped."""
     skipped_kinds, skipped = _parse(model, [skip] if isinstance(skip, str) else list(skip))
     heads, wanted = find_heads(model), frozenset(PATTERNS) - skipped_kinds
-    casting, autocasts = (set(entrances(model)), has_wide_tables(model)) if casts_inputs else (set(), False)
+    casting, autocasts = (set(entrances(model)), needs_autocast(model)) if casts_inputs else (set(), False)
     changes = []
     for module in model.modules():
         if module in casting and not _can_stand_in(module):
@@ -28,7 +28,7 @@ def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool)
         kinds = frozenset() if module in skipped else wanted - ({"head"} if module not in heads else set())
         old = site_of(module) or Site(kinds, False, False, False)
         kinds &= old.kinds
-        is_traced = bool(kinds) and _can_stand_in(module) and ("head" in kinds or _may_hold_patterns(module))
+        is_traced = bool(kinds) and ("head" in kinds or _may_hold_patterns(module)) and _can_stand_in(module)
         site = Site(kinds, is_traced, *((True, autocasts) if module in casting else (old.casts_inputs, old.autocasts)))
         has_methods = is_traced or site.casts_inputs
         if has_methods or not kinds or site_of(module):
@@ -41,6 +41,10 @@ def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool)
             site.is_mlp = site.is_traced and is_mlp(module, site)
 
     return apply
+
+
+def casts_its_inputs(model: nn.Module) -> bool:
+    return any(site.casts_inputs for site in map(site_of, entrances(model)) if site)
 
 
 def _parse(model: nn.Module, skip: list[str]) -> tuple[set[str], set[nn.Module]]:
@@ -58,7 +62,7 @@ def _parse(model: nn.Module, skip: list[str]) -> tuple[set[str], set[nn.Module]]
 def _can_stand_in(module: nn.Module) -> bool:
     """Not so for those whose class is theirs alone, or is about to change."""
     owns_class = isinstance(module, (torch.jit.ScriptModule, fx.GraphModule, nn.modules.lazy.LazyModuleMixin))
-    return not owns_class and not parametrize.is_parametrized(module) and type(module).forward is not nn.Module.forward
+    return not owns_class and not parametrize.is_parametrized(module) and can_be_subclassed(type(module))
 
 
 def _may_hold_patterns(module: nn.Module) -> bool:

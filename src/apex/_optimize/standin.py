@@ -45,6 +45,23 @@ def stand_in_for(kind: type[nn.Module]) -> Any:
     return found
 
 
+def can_be_subclassed(kind: type[nn.Module]) -> bool:
+    forward = inspect.getattr_static(kind, "forward")
+    if type(forward) is not types.FunctionType or forward is nn.Module.forward:
+        return False
+    bases = [base for base in kind.__mro__ if base is not nn.Module]
+    codes = [value.__code__ for base in bases for value in vars(base).values() if type(value) is types.FunctionType]
+    lines = [line for code in codes if "super" in code.co_names for line in lines_of(code).values()]
+    # `super(type(self), self)` would never end.
+    if any("super" in line.globals and ("type" in line.globals or "__class__" in line.names) for line in lines):
+        return False
+    try:
+        stand_in_for(kind)
+    except Exception:  # its `__init_subclass__` objects
+        return False
+    return True
+
+
 def _helpers_of(kind: type[nn.Module]) -> list[str]:
     """The methods of its own that its `forward` names."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)

@@ -59,6 +59,13 @@ class Adam(FusedOptimizer, torch.optim.Adam):
             options = group["lr"], group["eps"], group["weight_decay"], group["decoupled_weight_decay"]
             adam(batch.lists, moments, *options, step.scale, step.skip, step.clipping is None, step.plan)
 
+    def _finish_saving(self, saved: dict[str, Any]) -> None:
+        """Counts are tensors in PyTorch's checkpoints, and a distributed one loads only into its like."""
+        super()._finish_saving(saved)
+        for key, entry in saved["state"].items():
+            if "step" in entry:
+                saved["state"][key] = {**entry, "step": torch.tensor(entry["step"], dtype=torch.float32, device="cpu")}
+
     def _read_group(self, group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
         """FusedAdam counts steps in the group."""
         if (count := group.pop("step", None)) is not None:

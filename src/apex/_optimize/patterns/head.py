@@ -1,5 +1,6 @@
 """The linear layer that gives a language model's logits. It gives lazy ones instead, which a loss need not compute."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -10,22 +11,25 @@ from apex._optimize.logits import lazy_logits
 from apex._optimize.patterns.graph import Finding, add_call, nodes_named, put_in_place
 from apex._optimize.patterns.linear import linear_at
 
+_MOST_PADDING = 128  # rows that a head may have beyond the vocabulary
+
 
 def find_heads(model: nn.Module) -> set[nn.Module]:
     """The layers that a model names as its output embeddings, or whose matrix has a row for each of its tokens.
 
     This only says where to look. A wrong guess gives lazy results that are computed when they are first read.
     """
-    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    vocabulary = max(map(len, tables), default=None)
-    inside_blocks = {inner for m in model.modules() if is_stack(m) for inner in m.modules()}
-    named = {m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")}  # type: ignore[operator]
-    return {
-        module
-        for module in model.modules()
-        if not isinstance(module, nn.Embedding)
-        and (module in named or (module not in inside_blocks and _rows_of(module) == vocabulary is not None))
-    }
+    modules = list(model.modules())
+    tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
+    inside_blocks = {inner for module in modules if is_stack(module) for inner in module.modules()}
+    layers = [m for m in modules if _rows_of(m) and m not in inside_blocks and not isinstance(m, nn.Embedding)]
+    found = {layer for layer in layers if _rows_of(layer) == max(tables, default=0)}
+    found.update(last for last in layers[-1:] if any(0 <= _rows_of(last) - rows < _MOST_PADDING for rows in tables))
+    for module in modules:
+        with contextlib.suppress(NotImplementedError):
+            named = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None  # type: ignore[operator]
+            found.update([named] if isinstance(named, nn.Module) and not isinstance(named, nn.Embedding) else ())
+    return found
 
 
 def is_stack(module: nn.Module) -> bool:
@@ -34,9 +38,9 @@ def is_stack(module: nn.Module) -> bool:
     return is_list and all(len(list(child.children())) > 1 for child in module.children()) and len(module) > 0  # type: ignore[arg-type]
 
 
-def _rows_of(module: nn.Module) -> int | None:
+def _rows_of(module: nn.Module) -> int:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return None if weight is None or nn.parameter.is_lazy(weight) or weight.dim() != 2 else len(weight)
+    return 0 if weight is None or nn.parameter.is_lazy(weight) or weight.dim() != 2 else len(weight)
 
 
 def defer_logits(graph: Graph) -> Iterator[Finding]:

@@ -26,7 +26,7 @@ from apex._optimize.patterns.graph import (
 from apex._optimize.tracing.operators import ARITHMETIC, NORM_CORES
 from apex.nn.functional import layer_norm, rms_norm
 
-_INSIDE = ARITHMETIC | NORM_CORES | {"to", "silu", "sigmoid"}
+_INSIDE = ARITHMETIC | NORM_CORES | {"to", "silu", "sigmoid", "unsqueeze", "statistic"}
 FUSED_NORM = "fused norm"
 
 

@@ -20,7 +20,9 @@ ARITHMETIC = frozenset(
     ]
 )
 CURVES = frozenset(["silu", "gelu", "sigmoid", "tanh", "erf"])
-NORM_CORES = frozenset(["mean", "sum", "var", "std", "norm", "linalg_vector_norm", "layer_norm", "rms_norm"])
+NORM_CORES = frozenset(
+    ["mean", "sum", "var_mean", "var", "std", "norm", "linalg_vector_norm", "layer_norm", "rms_norm"]
+)
 CASTS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "double"])
 # These cut or add up a dimension, which must then be a fixed one.
 CUTS = frozenset(["chunk", "split", "unbind", "narrow"])

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import enum
 import functools
+import numbers
 import operator
 import sys
 import types
@@ -19,7 +20,7 @@ from apex._runtime.torch_private.calls import child_table, tensor_tables
 
 _UNCHANGING = (
     *CONSTANTS,
-    *(bytes, complex, range, slice, frozenset, enum.Enum, torch.finfo, torch.layout, torch.Size),
+    *(bytes, numbers.Number, range, slice, frozenset, enum.Enum, torch.finfo, torch.layout, torch.Size),
     *(types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType),
     *(type(functools.cache(len)), type(Meta.shape)),  # a cached function; the field of a named tuple
 )
@@ -106,7 +107,7 @@ class Reach:
         return Assumptions(self._root, items, self._attributes, self._lengths, self.places)
 
     def _visit_instance(self, value: Any) -> None:
-        kinds = [kind for kind in type(value).__mro__[:-1] if kind not in _CONTAINERS]
+        kinds = [kind for kind in type(value).__mro__[:-1] if kind not in (*_CONTAINERS, types.SimpleNamespace)]
         has_slots = any(vars(kind).get("__slots__") for kind in kinds)
         if (
             has_slots

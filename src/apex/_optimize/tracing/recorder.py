@@ -87,7 +87,9 @@ class Recorder(TorchFunctionMode):
             return self._token(node)
         items = [self._item(node, index, meta) for index, meta in enumerate(metas)]
         for item in items:
-            item.meta.update(name="__getitem__", owner=node.meta["owner"])
+            item.meta.update(
+                name="statistic" if name in operators.NORM_CORES else "__getitem__", owner=node.meta["owner"]
+            )
         return tuple(map(self._token, items))
 
     def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> fx.Node:
@@ -154,6 +156,8 @@ class Recorder(TorchFunctionMode):
             return self._size_node(value.term)
         if isinstance(value, Tensor):
             return self._nodes[id(value)][1] if id(value) in self._nodes else self._state_node(value)
+        if isinstance(value, float):  # NumPy's too
+            return float(value)
         if type(value) not in CONSTANTS:
             raise Refusal(f"uses a {type(value).__name__}")
         return value

@@ -77,7 +77,7 @@ class Mastered(torch.optim.Optimizer):
         """The master of each bfloat16 parameter. One that has none gets its `exact` value, or else its own."""
         known = dict(zip(self._masters.models, self._masters.masters))
         listed = dict.fromkeys(p for group in self.param_groups for p in group["params"] if self.keeps_masters)
-        wanting = [p for p in listed if p.dtype == torch.bfloat16 and (p.requires_grad or p in known)]
+        wanting = [p for p in listed if p.dtype == torch.bfloat16 and (p.requires_grad or p in known or p in exact)]
         found = {p: known[p] if p in known else _master_for(p, exact[p] if p in exact else widened(p)) for p in wanting}
         self._masters.track(list(found), list(found.values()))
         return found

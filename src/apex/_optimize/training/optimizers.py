@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apex._mixed_precision.wrapping import belongs_to_fp16_optimizer, refuse_sharded
+from apex._mixed_precision.checkpoints import MASTERS
+from apex._mixed_precision.wrapping import OptimizerWrapper, belongs_to_fp16_optimizer, refuse_sharded
 from apex._optimize.training.mastered import Mastered, mastered
 from apex._runtime.precision import HALF_DTYPES
 from apex._runtime.torch_private.classes import change_class, has_foreign_step
@@ -14,6 +15,7 @@ from apex.optimizers import FusedAdam, FusedLAMB, FusedMixedPrecisionLamb
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._of_torch import FUSED, Adam
 from apex.optimizers._options import check_options
+from apex.optimizers._storage.remainders import WITH_REMAINDERS
 
 Exact = dict[Tensor, Tensor]  # for parameters that have just become bfloat16, the values that they had
 Change = Callable[[Exact], str]  # returns a line for `explain`
@@ -23,6 +25,13 @@ class Wishes(NamedTuple):
     masters: bool
     bfloat16_moments: bool
     clip_limit: float | None
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside a trainer's wrappers, which decide when it steps. Ours stay, to be judged themselves."""
+    inner = getattr(optimizer, "__dict__", {}).get("optimizer") or getattr(optimizer, "__dict__", {}).get("_optimizer")
+    is_wrapped = isinstance(inner, torch.optim.Optimizer) and inner.param_groups is optimizer.param_groups
+    return innermost(inner) if is_wrapped and not isinstance(optimizer, OptimizerWrapper) else optimizer
 
 
 def plan_optimizer(optimizer: Any, model: nn.Module, wishes: Wishes) -> Change:
@@ -91,7 +100,9 @@ def _plan_fused(optimizer: Any, kind: type[FusedOptimizer], wishes: Wishes) -> C
             for p in group["params"]:
                 if p in optimizer.state and (is_new or options):
                     _convert_state(optimizer, group, p, counts_on_host=is_new)
-                if p in exact and p.requires_grad and storage.weights.key:
+                if is_new and storage.weights.key and p.dtype == torch.bfloat16:
+                    _take_loaded_remainder(optimizer.state.get(p, {}), p, exact)
+                if p in exact and storage.weights.key:
                     optimizer._early_masters[p] = storage.weights.split(p, exact.pop(p))
         optimizer._caches.tables.clear()
         return f"{kind.__name__} takes our fused step" + _describe(optimizer, torch.bfloat16 in storage.weights.dtypes)
@@ -108,6 +119,12 @@ def _convert_state(optimizer: Any, group: dict[str, Any], p: Tensor, counts_on_h
             state[name] = optimizer._storage.loaded_moment(p, name, moment)
 
 
+def _take_loaded_remainder(state: dict[str, Any], p: Tensor, exact: Exact) -> None:
+    """PyTorch's class may have loaded one of ours, as floats. It counts if the weight was loaded without it."""
+    if (loaded := state.pop(WITH_REMAINDERS.key, None)) is not None and (p not in exact or exact[p].equal(p.float())):
+        exact[p] = WITH_REMAINDERS.to_master(p, loaded.float().clamp(max=2**15 - 1).short())  # type: ignore[assignment]
+
+
 def _give_masters(optimizer: Any, wishes: Wishes, exact: Exact) -> str:
     if not isinstance(optimizer, Mastered):
         if not any(wishes):
@@ -117,6 +134,10 @@ def _give_masters(optimizer: Any, wishes: Wishes, exact: Exact) -> str:
         vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.keeps_masters |= wishes.masters
     optimizer.clip_limit = wishes.clip_limit or optimizer.clip_limit
+    for group in optimizer.param_groups if optimizer.keeps_masters else ():  # its own class may have loaded ours
+        for p, loaded in zip(group["params"], group.pop(MASTERS, ())):
+            if loaded is not None and (p not in exact or exact[p].equal(p.float())):
+                exact[p] = loaded.to(p.device, copy=True)
     for p in optimizer.track(exact).keys() & optimizer.state.keys():
         state = optimizer.state[p]
         state.update(

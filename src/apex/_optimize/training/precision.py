@@ -1,7 +1,7 @@
 """Makes a model's weights bfloat16, and lets it take the inputs that it took before."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -31,16 +31,22 @@ def weights_to_cast(model: nn.Module) -> list[Tensor]:
     return weights
 
 
-def cast(model: nn.Module, weights: list[Tensor]) -> dict[Tensor, Tensor]:
-    """Returns the values that the trainable ones had, in float32."""
-    exact = {p: p.detach().float() for p in weights if p.requires_grad}
+def cast(model: nn.Module, weights: list[Tensor], optimized: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Returns the float32 values of the `optimized` ones, but for frozen ones that lose nothing."""
+    exact = {
+        p: p.detach().float()
+        for p in weights
+        if p in optimized and (p.requires_grad or not p.equal(p.bfloat16().to(p.dtype)))
+    }
     chosen = {id(tensor): tensor.dtype for p in weights for tensor in (p, p.grad) if tensor is not None}
     convert_tensors(model, lambda t: t.bfloat16() if chosen.pop(id(t), None) == t.dtype else t)
     return exact
 
 
-def has_wide_tables(model: nn.Module) -> bool:
-    """Whether float32 tensors of its own may meet its bfloat16 weights."""
+def needs_autocast(model: nn.Module) -> bool:
+    """Whether float32 tensors may meet its weights. A model that tells its `dtype` makes its own tensors in that."""
+    if not isinstance(getattr(model, "dtype", None), torch.dtype):
+        return True
     modules = [module for module in model.modules() if not _has_statistics(module)]
     held = [value for module in modules for value in (*module.buffers(recurse=False), *vars(module).values())]
     tables = [value for value in held if isinstance(value, Tensor) and value.dim()]
