@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from apex import uses_kernels
+from apex._runtime.torch_private import shortcuts
 from apex.nn import MLP, GatedMLP
 from apex.nn.functional import gated_mlp, joined_gated_mlp, mlp
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
@@ -218,6 +219,7 @@ def test_a_second_backward(form, device):
         y.sum().backward()
 
 
+@pytest.mark.skipif(not shortcuts._unpack_hook, reason="with this PyTorch nothing is overwritten")
 def test_a_backward_that_fails_is_not_repeated_on_what_it_overwrote(kernel_device, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError

@@ -77,6 +77,7 @@ def test_reading_after_backward(name):
     assert compare(program) == [True]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its DLPack does not ask whether there is memory")
 def test_what_takes_their_address_behind_pythons_back_gets_an_error():
     model, _, tokens = pair()
     with pytest.raises(RuntimeError, match="data pointer"):

@@ -96,11 +96,11 @@ def test_opcheck(operation, dtype, kernel_device):
 )
 def test_compiled_code_runs_the_kernels_for_any_number_of_rows(operation, way, kernel_device, launches):
     skip_without_kernels(operation, kernel_device)
-    arguments = operation.example
+    arguments, public = operation.example, PUBLIC.get(operation)
 
     def call(x):
         given = arguments(x * 2)
-        return PUBLIC[operation](*given) if way == "public Function" else called(operation, given)
+        return public(*given) if way == "public Function" else called(operation, given)
 
     function = (lambda x: checkpoint(call, x, use_reentrant=False)) if way == "checkpointed" else call
     backend = "inductor" if kernel_device.type == "cuda" else "aot_eager"
@@ -175,6 +175,8 @@ def test_by_default_only_what_gains_is_an_operator(rows, classes, backend, is_op
 
 @pytest.mark.parametrize("operation", [cross_entropy, ROW_NORM], ids=lambda operation: operation.name)
 def test_rows_that_depend_on_the_data(operation, kernel_device):
+    if operation is cross_entropy and torch.__version__ < "2.9":
+        pytest.skip("PyTorch's own log_softmax cannot be compiled for them")
     weight = torch.rand(24, device=kernel_device)
 
     def call(x):

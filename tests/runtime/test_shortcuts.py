@@ -137,6 +137,9 @@ def test_this_tritons_launcher_is_known(gpu):
 def test_a_triton_without_its_builder_leaves_the_verdict_to_the_probe(monkeypatch):
     probe = pytest.importorskip("apex._kernels.launch.probe")
     monkeypatch.setenv("CC", "/no/such/compiler")
+    monkeypatch.setattr(
+        "triton.runtime.build._find_compiler", lambda _: "/no/such/compiler", raising=False
+    )  # it caches
     with pytest.raises(OSError, match="/no/such/compiler"):
         probe._build_an_empty_module()
     monkeypatch.delattr("triton.runtime.build._build")

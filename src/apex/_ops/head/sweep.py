@@ -33,7 +33,7 @@ class Options(NamedTuple):
     has_few_chunks: bool
 
     def formula(self) -> Formula:
-        return Formula(*self[:6])
+        return Formula(self.scale, self.cap, self.smoothing, self.z_loss, self.with_entropy, self.ignored)
 
 
 class Unscaled(NamedTuple):

@@ -189,7 +189,7 @@ def _total_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
 
 
 def _of_the_norm(settings: AddSettings, total: Tensor) -> Settings:
-    shape, eps, centred, one_plus = settings[:4]
+    shape, eps, centred, one_plus = settings.shape, settings.eps, settings.centred, settings.one_plus
     return Settings(shape, eps, centred, one_plus, False, total.dtype, settings.output_dtype)
 
 
