@@ -23,7 +23,8 @@ class Projections(Operation):
     name, tensors, differentiable, shown, flowing, has_operators = "projections", 7, 7, 3, 3, False
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        return x, x[:4] / 4, x[:2].cos() / 4, x[:4].sin() / 4, x[0, :4] + 1, None, x[1, :4] + 1
+        weight = x[:4].repeat(2, 1) / 4
+        return x, weight, weight[:2].cos(), weight.sin(), x[0, :8] + 1, None, x[1, :8] + 1
 
     def check(self, *tensors: Any) -> tuple[Any, ...]:
         """PyTorch's products make the checks."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from apex._kernels.column_sums import column_sums
 from apex._kernels.elementwise.activations import activate
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
+from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2, own_warps
 from apex._kernels.launch.replay import replayed
 
 MOST_LANES = 65535  # the limit of a grid's second dimension
@@ -194,7 +194,7 @@ def _plan(
     if sums:  # with 64 rows to a lane, the shares stay a small part of the traffic
         lanes = min(lanes, cdiv(rows, 64), cdiv(programs * multiprocessors(first.device), bands))
     constants = {"FORM": form, "HALVES": halves, "ALIGN": math.gcd(width, 8), "ROWS": elements // block, "BLOCK": block}
-    return (bands, lanes), (rows, width), constants | {"num_warps": warps}
+    return (bands, lanes), (rows, width), constants | {"num_warps": own_warps(warps, _load)}
 
 
 @replayed

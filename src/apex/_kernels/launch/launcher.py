@@ -137,6 +137,12 @@ def current_stream(index: int | None) -> int:
     return 0 if index is None else triton.runtime.driver.active.get_current_stream(index)
 
 
+def own_warps(warps: int, function: Any) -> int:
+    """As many threads as so many warps of 32 have, on a GPU whose own may be wider. `function` is any under `jit`."""
+    is_compiled = isinstance(function, triton.JITFunction)
+    return max(1, warps * 32 // (triton.runtime.driver.active.get_current_target().warp_size if is_compiled else 32))
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     """The interpreter gets a small count, so that small tests go round the loops of persistent kernels."""

@@ -251,6 +251,8 @@ def survey(target: torch.Tensor, class_weights: torch.Tensor | None, classes: in
 
 def row_schedule(row_bytes: int, pitch: int) -> tuple[int, int, int]:
     """Warps, pieces, and programs for each multiprocessor: few enough that the L2 cache holds the rows in flight."""
+    if pitch > 16384 and row_bytes <= 2**17:  # one program's reading then overlaps another's writing
+        return 16, 2, 3
     warps = min(max(next_power_of_2(pitch) // 1024, 1), 16 if torch.version.hip else 32)
     return warps, 4 if pitch > 512 else 1, max(1, min(2**18 // row_bytes, 32 // warps))
 

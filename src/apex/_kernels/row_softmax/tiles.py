@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from apex._kernels.launch.launcher import cdiv, next_power_of_2
+from apex._kernels.launch.launcher import cdiv, next_power_of_2, own_warps
 
 # A running maximum starts here, not at -inf, so that a stretch of -inf never gives -inf - -inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -37,9 +37,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def constants(tiling: Tiling) -> dict[str, int]:
     """A tiling counts warps of 32 threads. With twice the threads, as on AMD, each would get half a vector."""
-    is_compiled = isinstance(exp, triton.JITFunction)
-    warp_size = triton.runtime.driver.active.get_current_target().warp_size if is_compiled else 32
-    warps = max(1, tiling.warps * 32 // warp_size)
+    warps = own_warps(tiling.warps, exp)
     return dict(zip(("ALIGN", "EDGES", "ROWS", "BLOCK", "PIECES"), tiling), num_warps=warps)
 
 

@@ -82,6 +82,7 @@ def _log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=SIZES)
 def _transducer_lattice(
     moves: tl.tensor,
+    lses: tl.tensor,
     alphas: tl.tensor,
     betas: tl.tensor,
     losses: tl.tensor,
@@ -104,6 +105,14 @@ def _transducer_lattice(
     b, is_alpha = tl.program_id(0), tl.program_id(1)
     _, _, own_frames, own_steps, _ = utterance(b, f_len, y_len, ends, (rows, batch, frames, steps), 1)
     lane = tl.arange(0, BLOCK)
+    if is_alpha == 2:  # a third program gives values to the cells beyond the utterance
+        for row in range(frames):
+            at = (b.to(tl.int64) * frames + row) * steps + lane
+            is_beyond = (lane < steps) & ((row >= own_frames) | (lane >= own_steps))
+            tl.store(lses + at, 0.0, is_beyond)
+            tl.store(alphas + at, 0.0, is_beyond)
+            tl.store(betas + at, 0.0, is_beyond)
+        return
     corner = b.to(tl.int64) * frames * steps + (1 - is_alpha) * ((own_frames - 1).to(tl.int64) * steps + own_steps - 1)
     direction = 2 * is_alpha - 1
     value = tl.where(lane == 0, 0.0, float("-inf"))
@@ -195,12 +204,12 @@ def forward(
     """For x as a matrix: the losses, and the planes of normalisers, α and β."""
     device, (rows, width), tiling = x.device, x.shape, logits_tiling(x, False)
     batch, _, steps = shape = (labels.shape[0], frames, labels.shape[1] + 1)
-    lses = torch.zeros(shape, dtype=torch.float32, device=device)  # no kernel writes beyond an utterance
-    alphas, betas, moves = torch.zeros_like(lses), torch.zeros_like(lses), lses.new_empty((*shape, 2))
+    lses = torch.empty(shape, dtype=torch.float32, device=device)
+    alphas, betas, moves = torch.empty_like(lses), torch.empty_like(lses), lses.new_empty((*shape, 2))
     losses, layout = x.new_empty(batch), (*lengths, rows, *shape)
     inputs, grid = (x, *strides_for_reading(x), labels, width, blank), (cdiv(rows, tiling.rows),)
     _transducer_normalise(device, grid, *inputs, lses, moves, *layout, **constants(tiling))
-    _transducer_lattice(device, (batch, 2), moves, alphas, betas, losses, *layout, **lattice_settings(steps))
+    _transducer_lattice(device, (batch, 3), moves, lses, alphas, betas, losses, *layout, **lattice_settings(steps))
     return losses, lses, alphas, betas
 
 

@@ -35,7 +35,8 @@ def head_torch(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
     weights = weight.split(STRETCH)
     stretches: list[Any] = []
     for i, (part, shift) in enumerate(zip(weights, [None] * len(weights) if bias is None else bias.split(STRETCH))):
-        measure = functools.partial(_measure, head._replace(first=i * STRETCH, width=part.shape[0]), dtype)
+        stretch = Head(head.formula, labels, head.class_weights, head.weight_sum, i * STRETCH, part.shape[0], classes)
+        measure = functools.partial(_measure, stretch, dtype)
         stretches += recomputed(measure, 3, x, part, shift, labels, head.class_weights)
     return *results_of(merged(torch.stack(stretches)), labels, head), label_weights(labels, head, wide)
 
@@ -46,4 +47,5 @@ def _measure(head: Head, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: An
         dtype = torch.float32
     with autocast_off(x):
         logits = F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-        return (statistics_of(shaped(logits, head.formula), labels, head._replace(class_weights=class_weights)),)
+        own = Head(head.formula, labels, class_weights, head.weight_sum, head.first, head.width, head.classes)
+        return (statistics_of(shaped(logits, head.formula), labels, own),)

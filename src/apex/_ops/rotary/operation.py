@@ -19,8 +19,9 @@ class Rotary(Operation):
     name, tensors, differentiable, shown, flowing = "rotary", 6, 4, 2, 2
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        q, tables = x.unflatten(1, (-1, 8))[None].transpose(1, 2), x.detach()
-        return q, q[:, :1], x[0, :8], x[1, :8], tables[:, :4], tables[:, 4:8], False, 1, True, 1e-6, True, None
+        x = torch.cat((x, x.flip(1)), 1)
+        q, cos = x.unflatten(1, (-1, 16))[None].transpose(1, 2), x.detach()[:, :16]
+        return q, q[:, :1], x[0, :16], x[1, :16], cos, cos.sin(), False, 1, True, 1e-6, True, None
 
     def check(self, *arguments: Any) -> Settings:
         return settle(*arguments)

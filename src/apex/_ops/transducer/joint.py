@@ -57,9 +57,6 @@ class TransducerJoint(Operation):
         f, g, _, _, ends, rows = arguments[:6]
         return f.numel() > 0 and g.numel() > 0 and (ends is None or rows > 0)
 
-    def gains_when_compiled(self, *arguments: Any) -> bool:
-        return False
-
     def kept(self, tensors: Sequence[Any], results: Results, options: tuple[Any, ...]) -> Results:
         return results[1], *tensors[2:]
 
