@@ -80,7 +80,7 @@ CASES = {
         "padding_mask": (float16, [*MEGATRON, "scaled_masked_softmax_cuda.forward"]),
         "sgd": (float32, ["FusedSGD.step"]),
         "distributed_optimizer": (float16, [*MEGATRON, *CAUSAL]),
-        "memory_efficient_layer_norm": (float32, [*MEGATRON, "RowNorm.backward_from"]),
+        "memory_efficient_layer_norm": (float32, [*MEGATRON, "RowNorm.kept", "apex._runtime.operation.backward"]),
         "persistent_layer_norm": (float32, ["apex.contrib.layer_norm.layer_norm.forward"]),
         "resumed_from_a_run_without_apex": (float32, [*MEGATRON, "FusedAdam.load_state_dict"]),
         "rms_norm_with_the_documented_cure": (float32, ["FusedAdam.step", *CLIPPING]),

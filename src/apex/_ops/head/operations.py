@@ -25,7 +25,8 @@ def _kernels() -> Any:
 
 def _example(x: Tensor) -> tuple[Any, ...]:
     labels = torch.arange(x.shape[0], device=x.device) % 5 - 1
-    return x, x[:4] * x.shape[1] ** -0.5, x[0, :4], labels, x.detach()[1, :4].abs() + 1, 0.5, 3.0, 0.1, 0.01
+    weight = torch.cat((x[:4], x[:4].cos())) * x.shape[1] ** -0.5
+    return x, weight, x[0, :8], labels, x.detach()[1, :8].abs() + 1, 0.5, 3.0, 0.1, 0.01
 
 
 def _empty_like_each(tensors: Sequence[Any], wanted: Sequence[bool]) -> Results:

@@ -134,7 +134,7 @@ def scaled(passes: Any, tensors: Sequence[Any], found: Unscaled, grad: Tensor | 
             continue
         is_reused = overwrites and places is None and source.dtype == tensor.dtype
         gradients.append(result := source[: len(tensor)] if is_reused else tensor.new_empty(tensor.shape))
-        if result.numel():
+        if result.numel() and not (is_reused and grad is None and found.rest is None):
             passes.rescale(source, result, places, grad, found.rest)
     return gradients
 

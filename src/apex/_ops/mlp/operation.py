@@ -25,8 +25,19 @@ class Mlp(Operation):
     name, tensors, differentiable = "mlp", 7, 7
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        gate, up, down = x[:4] / 4, x[:4].cos() / 4, x[:4].sin().t()
-        return x, gate, up, down, x[0, :4] + 1, x[1, :4] + 1, x[2] + 1, "separate", "silu", False
+        rows = torch.cat((x[:4], x[:4].flip(1)))
+        return (
+            x,
+            rows / 4,
+            rows.cos() / 4,
+            rows.sin().t(),
+            x[0, :8] + 1,
+            x[1, :8] + 1,
+            x[2] + 1,
+            "separate",
+            "silu",
+            False,
+        )
 
     def outputs(self, arguments: tuple[Any, ...], route: Route | None = None) -> Any:
         """Autocast acts before the node, as it does for `F.linear`, so the smaller copies are what is kept."""
