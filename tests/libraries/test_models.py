@@ -1,6 +1,7 @@
 """`apex.optimize` on models of transformers, peft and timm. `make test-clients` runs it with transformers 4 and 5."""
 
 import copy
+import gc
 import inspect
 import pickle
 
@@ -41,6 +42,22 @@ def test_the_same_loss_and_gradients(device, name, use_cache):
 def test_without_a_cache_a_block_is_fused_whole(name):
     loss_of(ours := apex.optimize(small(name, use_cache=False)))
     assert len(fused(ours)["add_norm"]) == 2
+
+
+def test_tracing_leaves_no_activation_to_the_garbage_collector():
+    model = apex.optimize(small("BERT"))
+    gc.collect()
+    gc.disable()
+    try:
+        before = recorded_tensors()
+        loss_of(model)
+        assert recorded_tensors() == before
+    finally:
+        gc.enable()
+
+
+def recorded_tensors():
+    return sum(type(found) is torch.Tensor and found.grad_fn is not None for found in gc.get_objects())
 
 
 @pytest.mark.parametrize("name", MODELS)

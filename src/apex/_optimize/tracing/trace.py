@@ -50,11 +50,15 @@ class Trace(NamedTuple):
 
 def trace(call: Call, admit: Callable[[nn.Module, Reach], None]) -> Trace:
     """The first guess at the varying sizes that gives a graph, or else the first guess."""
-    failures = []
+    # A refused trace leaves cycles of frames, which must not keep the caller's tensors and their graph alive.
+    blanks = {id(tensor): torch.empty(0, device="meta") for tensor in call.tensors}
+    args, kwargs = mapped(lambda value: blanks.get(id(value), value), (call.args, call.kwargs))
+    blank, failures = call._replace(args=args, kwargs=kwargs, tensors=list(blanks.values())), []
     for template in templates(call.tensors):
+        scope = Scope(bind(template, call.tensors) or ())
         # A new thread has none of the caller's modes, hooks on saved tensors, profilers or debuggers.
         with _without_collections(), concurrent.futures.ThreadPoolExecutor(1) as thread:
-            found = thread.submit(contextvars.copy_context().run, _trace, call, template, admit).result()
+            found = thread.submit(contextvars.copy_context().run, _trace, blank, template, scope, admit).result()
         if found.graph is not None:
             return found
         failures.append(found)
@@ -77,8 +81,8 @@ def _context() -> dict[Any, int]:
     return {variable: id(value) for variable, value in contextvars.copy_context().items()}
 
 
-def _trace(call: Call, template: tuple[Meta, ...], admit: Callable[[nn.Module, Reach], None]) -> Trace:
-    reach, scope = Reach(call.module), Scope(bind(template, call.tensors) or ())
+def _trace(call: Call, template: tuple[Meta, ...], scope: Scope, admit: Callable[[nn.Module, Reach], None]) -> Trace:
+    reach = Reach(call.module)
     paths = {module: path for path, module in call.module.named_modules()}
     observer = Observer(reach, lambda module: admit(module, reach))
     recorder = Recorder(reach, observer, scope, call.ambience, paths)
