@@ -11,7 +11,6 @@ from torch import Tensor
 
 from apex._ops.updates.adam import adam
 from apex._ops.updates.moments import Moments
-from apex._ops.updates.sgd import sgd
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._batches import Rows
 from apex.optimizers._counts import advance_counts
@@ -19,7 +18,7 @@ from apex.optimizers._options import Group
 from apex.optimizers._step import Step
 from apex.optimizers._storage import Storage, chosen_storage
 from apex.optimizers._storage.dithered import add_noise
-from apex.optimizers.fused_sgd import FusedSGD
+from apex.optimizers.fused_sgd import FusedSGD, add_updates
 
 _KEEPS_SMALL_UPDATES = 'Pass precision="bf16" to apex.optimize.'
 
@@ -85,14 +84,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         super(FusedOptimizer, self).__init__(*args, **kwargs)
 
     def _update(self, step: Step) -> None:
-        # The host must know if a first step happened.
-        if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
-            step.plan.cancel()
-            return
-        for batch in step.batches:
-            group, scale = batch.group, -step.factor if batch.group["maximize"] else step.factor
-            options = group["lr"], group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"]
-            sgd(batch.lists, *options, False, bool(batch.label), scale, step.skip, step.plan)
+        add_updates(step, step.factor, wd_after_momentum=False)
 
 
 FUSED: dict[type, type[FusedOptimizer]] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim.optimizer import required
 
+from apex._ops.multi_tensor import Scalar
 from apex._ops.updates.sgd import sgd
 from apex.optimizers._base import FusedOptimizer, Params
 from apex.optimizers._batches import Rows
@@ -62,12 +63,15 @@ class FusedSGD(FusedOptimizer):
         return rows.is_new if rows.group["dampening"] and rows.group["momentum"] else None
 
     def _update(self, step: Step) -> None:
-        # The host must know if a first step happened.
-        if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
-            step.plan.cancel()
-            return
-        scale = step.factor / self.most_recent_scale
-        for batch in step.batches:
-            group = batch.group
-            options = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"])
-            sgd(batch.lists, *options, self.wd_after_momentum, bool(batch.label), scale, step.skip, step.plan)
+        add_updates(step, step.factor / self.most_recent_scale, self.wd_after_momentum)
+
+
+def add_updates(step: Step, scale: Scalar, wd_after_momentum: bool) -> None:
+    # The host must know if a first step happened.
+    if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
+        step.plan.cancel()
+        return
+    for batch in step.batches:
+        group, signed = batch.group, -scale if batch.group.get("maximize") else scale
+        options = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"])
+        sgd(batch.lists, *options, wd_after_momentum, bool(batch.label), signed, step.skip, step.plan)

@@ -18,6 +18,10 @@ def columns_of(WIDTH: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.conste
     if not INTERLEAVED and TURNED < 2 * BLOCK:
         first = lane + tl.where(lane < TURNED // 2, 0, TURNED // 2)
         second = lane + tl.where(lane < TURNED // 2, TURNED // 2, BLOCK)
+        # Triton 3.9 does not work out that these come in aligned runs.
+        RUN: tl.constexpr = TURNED // 2 & -(TURNED // 2)
+        first = tl.max_contiguous(tl.multiple_of(first, (1, RUN)), (1, RUN))
+        second = tl.max_contiguous(tl.multiple_of(second, (1, RUN)), (1, RUN))
     return (first.to(tl.int64), second.to(tl.int64)), (first < WIDTH, second < WIDTH), (first < TURNED, second < TURNED)
 
 

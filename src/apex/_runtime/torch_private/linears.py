@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as _modules
+
+from apex._runtime.torch_private.calls import hook_tables
 
 
 def plain_linears(parent: nn.Module, names: Iterable[str]) -> list[Any] | None:
@@ -12,24 +13,10 @@ def plain_linears(parent: nn.Module, names: Iterable[str]) -> list[Any] | None:
 
     It is asked at every call, since hooks and adapters come and go, so it avoids `nn.Module.__getattr__`.
     """
-    if (
-        _modules._global_forward_hooks
-        or _modules._global_forward_pre_hooks
-        or _modules._global_backward_hooks
-        or _modules._global_backward_pre_hooks
-    ):
-        return None
     found = []
     for name in names:
         child = parent._modules.get(name)
-        if (
-            type(child) is not nn.Linear
-            or "forward" in child.__dict__
-            or child._forward_hooks
-            or child._forward_pre_hooks
-            or child._backward_hooks
-            or child._backward_pre_hooks
-        ):
+        if type(child) is not nn.Linear or "forward" in child.__dict__ or any(hook_tables(child)):
             return None
         # FSDP and DataParallel put plain attributes in the place of parameters.
         parameters = child._parameters
