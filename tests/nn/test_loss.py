@@ -332,3 +332,12 @@ def test_memory_at_the_size_of_llama(gpu):
     assert torch.cuda.max_memory_allocated() - before - x.grad.nbytes - weight.grad.nbytes < 2 * 2**30
     want = torch.autograd.grad(formula(x[-8:], weight.detach(), target[-8:], reduction="sum") / 8192, x)[0]
     assert_close(x.grad[-8:], want[-8:], 8)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_ignored_rows_that_are_computed_count_for_nothing(device, reduction, small_chunks, monkeypatch):
+    monkeypatch.setattr("apex._ops.head.sweep._may_wait", lambda *_: False)
+    x, weight, bias, target = problem(device, 150)
+    options = {"linear_bias": bias, "reduction": reduction}
+    got, want = linear_cross_entropy(x, weight, target, **options), formula(x, weight, target, **options)
+    assert_same(got, want, [x, weight, bias])

@@ -78,7 +78,7 @@ def run_case(file):
 
 if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1], describe)
-    sweep._rows_to_compute = lambda head, *_: (len(head.target), True)  # no kernel runs, so none has counted them
+    sweep._rows_to_compute = lambda head, *_: len(head.target)  # no kernel runs, so none has counted them
     areas = sys.argv[2:]
     for operation in OPERATIONS:
         if operation.name in areas or not areas:

@@ -9,13 +9,14 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
+from apex._kernels.launch.replay import replayed
 from apex._kernels.row_softmax.tiles import exp
 
 MASKED = tl.constexpr(-1e30)  # stands for -inf where 0 times it must be 0
 
 
 @Launcher
-@triton.jit(do_not_specialize=["tokens", "classes", "ignored"])
+@triton.jit(do_not_specialize=["tokens", "classes", "ignored", "packs"])
 def _head_survey(
     target: tl.tensor,
     class_weights: tl.tensor,
@@ -23,9 +24,11 @@ def _head_survey(
     places: tl.tensor,
     tally: tl.tensor,
     mass: tl.tensor,
+    results: tl.tensor,
     tokens: tl.tensor,
     classes: tl.tensor,
     ignored: tl.tensor,
+    packs: tl.tensor,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -37,8 +40,11 @@ def _head_survey(
         counts = (token < tokens) & (label != ignored)
         is_class = counts & (label >= 0) & (label < classes)
         before = count + tl.cumsum(counts.to(tl.int32), 0) - counts.to(tl.int32)
-        tl.store(order + tl.where(counts, before, tokens - 1 - (token - before)), token, token < tokens)
-        tl.store(places + token, tl.where(counts, before, -1), token < tokens)
+        place = tl.where(packs != 0, tl.where(counts, before, tokens - 1 - (token - before)), token)
+        tl.store(order + place, token, token < tokens)
+        tl.store(places + token, tl.where(counts, place, -1), token < tokens)
+        for kind in tl.static_range(3):
+            tl.store(results + kind * tokens + token, 0.0, token < tokens)
         count += tl.sum(counts.to(tl.int32))
         strays += (counts & ~is_class).to(tl.int32)
         if class_weights is not None:
@@ -240,12 +246,13 @@ def _head_rescale(
         tl.store(result + row * width + columns, tl.where(place >= 0, values * factor, 0.0), inside)
 
 
-def survey(target: torch.Tensor, class_weights: torch.Tensor | None, classes: int, ignored: int) -> tuple[Any, ...]:
+@replayed
+def survey(target: Any, class_weights: Any, results: torch.Tensor, classes: int, ignored: int, packs: bool) -> Any:
     tokens = target.shape[0]
     order, places, tally = [target.new_empty(size, dtype=torch.int32) for size in (tokens, tokens, 2)]
     mass = target.new_empty(2, dtype=torch.float32)
-    memory = (target, class_weights, order, places, tally, mass)
-    _head_survey(target.device, (1,), *memory, tokens, classes, ignored, BLOCK=2048, num_warps=8)
+    memory = (target, class_weights, order, places, tally, mass, results)
+    _head_survey(target.device, (1,), *memory, tokens, classes, ignored, int(packs), BLOCK=2048, num_warps=8)
     return order, places, tally, mass
 
 

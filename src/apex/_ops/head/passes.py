@@ -29,15 +29,17 @@ class Pull(NamedTuple):
     dentropies: Tensor | None
 
 
-def survey(target: Tensor, class_weights: Tensor | None, classes: int, ignored: int) -> tuple[Any, ...]:
-    """Four things about the labels.
+def survey(target: Tensor, class_weights: Any, results: Tensor, classes: int, ignored: int, packs: bool) -> Any:
+    """Clears the `results`, and returns four things about the labels.
 
-    The tokens in order, with those that count first. Each token's place among those, or -1. Their number, and whether
-    all their labels are classes. The sum of their weights and its reciprocal, which is 0 if there are none.
+    The tokens in order, with those that count first if it `packs`. Their places in that, or -1 for the others. Their
+    number, and whether all their labels are classes. The sum of their weights, and its reciprocal or 0.
     """
+    results.zero_()
     counts, nearest = target != ignored, target.clamp(0, classes - 1)
-    order, count = (~counts).to(torch.uint8).argsort(stable=True).int(), counts.sum()
-    places = torch.where(counts, counts.cumsum(0) - 1, -1).int()
+    is_first, count = counts | (not packs), counts.sum()
+    order = (~is_first).to(torch.uint8).argsort(stable=True).int()
+    places = torch.where(counts, is_first.cumsum(0) - 1, -1).int()
     tally = torch.stack((count, (~counts | (target == nearest)).all()))
     mass = count if class_weights is None else class_weights[nearest].where(counts, 0.0).sum()
     mass = mass.to(torch.float64 if target.is_cpu else torch.float32)

@@ -89,25 +89,26 @@ def sweep(
     x, weight, bias, target, class_weights = tensors
     dtype, group = options.dtype, group_named(options.group) if options.group else None
     wide, target = torch.promote_types(dtype, torch.float32), target.reshape(-1).contiguous()
+    total = target.shape[0]
     with autocast_off(x):
         class_weights = None if class_weights is None else class_weights.to(wide).contiguous()
         first, classes, chunk = _shard(weight, dtype, group)
         if class_weights is not None and len(class_weights) != classes:
             raise RuntimeError(f"weight has {len(class_weights)} values, but the ranks have {classes} classes in all.")
-        order, places, tally, mass = passes.survey(target, class_weights, classes, options.ignored)
+        results, packs = x.new_empty((3, total), dtype=wide), _may_wait(target, options)
+        order, places, tally, mass = passes.survey(target, class_weights, results, classes, options.ignored, packs)
         head = head_of(options.formula(), target, class_weights, first, weight.shape[0], classes)
         # Whatever can be done now is, since the device idles from the wait for the count until the first product.
         gradients = empty_gradients(x, weight, bias, options, wanted)._replace(places=places)
         pull = _pull(head, mass[1] if is_mean else None, grads, gradients.rest) if any(wanted) else None
-        results = x.new_zeros((3, len(target)), dtype=wide)
-        x, weight, bias = x.reshape(len(target), x.shape[-1]).to(dtype), _padded(weight, dtype), _padded(bias, dtype)
-        count, is_in_order = _rows_to_compute(head, tally, options)
-        x = x if is_in_order else x.index_select(0, order[:count])
+        x, weight, bias = x.reshape(total, x.shape[-1]).to(dtype), _padded(weight, dtype), _padded(bias, dtype)
+        count = _rows_to_compute(head, tally, packs)
+        x = x if count == total else x.index_select(0, order[:count])
         chunk = min(count, _evened(count, chunk))
-        room = x.new_empty((chunk, len(weight)))
+        room = x.new_empty((chunk, weight.shape[0]))
         for start in range(0, count, max(chunk, 1)):
             rows = slice(start, min(start + chunk, count))
-            part, logits, tokens = x[rows], room[: rows.stop - start], order[rows]
+            part, logits, tokens = _cut(x, rows), _cut(room, slice(0, rows.stop - start)), _cut(order, rows)
             if bias is None:
                 torch.mm(part, weight.t(), out=logits)
             else:
@@ -115,7 +116,7 @@ def sweep(
             statistics = None if group is None else merged(_gathered(passes.measure(logits, tokens, head), group))
             passes.finish(logits, tokens, head, statistics, results, pull)
             _add_gradients(gradients, logits, part, weight, rows)
-        if gradients.dx is not None and count < len(target):
+        if gradients.dx is not None and count < total:
             gradients.dx[count:] = 0
         if gradients.dx is not None and count and group is not None:
             dist.all_reduce(gradients.dx[:count], group=group)
@@ -133,7 +134,9 @@ def scaled(passes: Any, tensors: Sequence[Any], found: Unscaled, grad: Tensor | 
             gradients.append(None)
             continue
         is_reused = overwrites and places is None and source.dtype == tensor.dtype
-        gradients.append(result := source[: len(tensor)] if is_reused else tensor.new_empty(tensor.shape))
+        gradients.append(
+            result := _cut(source, slice(0, tensor.shape[0])) if is_reused else tensor.new_empty(tensor.shape)
+        )
         if result.numel() and not (is_reused and grad is None and found.rest is None):
             passes.rescale(source, result, places, grad, found.rest)
     return gradients
@@ -141,7 +144,7 @@ def scaled(passes: Any, tensors: Sequence[Any], found: Unscaled, grad: Tensor | 
 
 def _add_gradients(gradients: Unscaled, dlogits: Tensor, x: Tensor, weight: Tensor, rows: slice) -> None:
     if gradients.dx is not None:
-        product_into(gradients.dx[rows], dlogits, weight, adds=False)
+        product_into(_cut(gradients.dx, rows), dlogits, weight, adds=False)
     if gradients.dweight is not None:
         product_into(gradients.dweight, dlogits.t(), x, adds=rows.start > 0)
     if gradients.dbias is not None:
@@ -169,22 +172,32 @@ def _pull(head: Head, share: Tensor | None, grads: Sequence[Tensor | None], rest
     return Pull(unit.reciprocal(), dlosses, dentropies)
 
 
-def _rows_to_compute(head: Head, tally: Tensor, options: Options) -> tuple[int, bool]:
-    """How many of the tokens in order; and whether that order is known to be their own."""
-    tokens = len(head.target)
+def _cut(tensor: Tensor, rows: slice) -> Tensor:
+    """With few tokens the host is the limit, and even a view shows."""
+    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
+
+
+def _may_wait(target: Tensor, options: Options) -> bool:
+    """Whether the host is to read how many tokens count, and leave out the others."""
+    if not target.is_cuda:
+        return True
+    return options.skips and target.shape[0] > FEW_ROWS and not torch.cuda.is_current_stream_capturing()
+
+
+def _rows_to_compute(head: Head, tally: Tensor, waits: bool) -> int:
     if tally.is_meta:
-        return 0, True
-    if tally.is_cuda and (not options.skips or tokens <= FEW_ROWS or torch.cuda.is_current_stream_capturing()):
+        return 0
+    if not waits:
         assert_on_device(tally[1], "target holds a label that is neither a class nor ignore_index")
-        return tokens, False
+        return head.target.shape[0]
     count, is_sound = tally.tolist()
     if not is_sound:
-        labels = head.target[head.target != options.ignored]
+        labels = head.target[head.target != head.formula.ignored]
         raise IndexError(
             f"target holds {int(labels[(labels < 0) | (labels >= head.classes)][0])}, which is out of bounds for "
-            f"{head.classes} classes and is not ignore_index ({options.ignored})."
+            f"{head.classes} classes and is not ignore_index ({head.formula.ignored})."
         )
-    return count, count == tokens
+    return count
 
 
 def _evened(count: int, most: int) -> int:
@@ -195,17 +208,18 @@ def _evened(count: int, most: int) -> int:
 def _padded(tensor: Any, dtype: torch.dtype) -> Any:
     if tensor is None:
         return None
-    if pitch_of(tensor) == len(tensor):
+    if (pitch := pitch_of(tensor)) == (classes := tensor.shape[0]):
         return tensor.to(dtype)
-    padded = tensor.new_empty((pitch_of(tensor), *tensor.shape[1:]), dtype=dtype)
-    padded[: len(tensor)], padded[len(tensor) :] = tensor, 0
+    padded = tensor.new_empty((pitch, *tensor.shape[1:]), dtype=dtype)
+    padded[:classes].copy_(tensor)
+    padded[classes:].zero_()
     return padded
 
 
 def _shard(weight: Tensor, dtype: torch.dtype, group: Any) -> tuple[int, int, int]:
     """This rank's first class, the number of all classes, and the rows of a chunk."""
     if group is None:
-        return 0, len(weight), chunk_rows(weight, dtype)
+        return 0, weight.shape[0], chunk_rows(weight, dtype)
     own = torch.tensor([len(weight), chunk_rows(weight, dtype)], device=weight.device)
     widths, chunks = _gathered(own, group).t().tolist()
     return sum(widths[: dist.get_rank(group)]), sum(widths), min(chunks)
