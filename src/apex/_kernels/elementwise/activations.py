@@ -56,3 +56,20 @@ def activate(z: tl.tensor, grad: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[t
         share, density = _distribution(z, ACTIVATION)
         value, before = z * share, grad * (share + z * density)
     return value, before
+
+
+@triton.jit
+def between(
+    a: tl.tensor, b: tl.tensor, grad: tl.tensor, ACTIVATION: tl.constexpr, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An MLP's hidden activation, and the gradients of `a` and of `b`."""
+    if FORM == "plain":
+        hidden, da = activate(a, grad, ACTIVATION)
+        db = da
+    elif FORM == "up_first":
+        gate, db = activate(b, grad * a, ACTIVATION)
+        hidden, da = gate * a, gate * grad
+    else:
+        gate, da = activate(a, grad * b, ACTIVATION)
+        hidden, db = gate * b, gate * grad
+    return hidden, da, db

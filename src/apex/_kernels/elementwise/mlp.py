@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apex._kernels.column_sums import column_sums
-from apex._kernels.elementwise.activations import activate
+from apex._kernels.elementwise.activations import between
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2, own_warps
 from apex._kernels.launch.replay import replayed
@@ -33,23 +33,6 @@ def _tile(
     """Where the rows of a tile start, and its mask."""
     row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return row * width, (row < rows) & (columns[None, :] < width)
-
-
-@triton.jit
-def _between(
-    a: tl.tensor, b: tl.tensor, grad: tl.tensor, ACTIVATION: tl.constexpr, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The hidden activation, and the gradients of `a` and of `b`."""
-    if FORM == "plain":
-        hidden, da = activate(a, grad, ACTIVATION)
-        db = da
-    elif FORM == "up_first":
-        gate, db = activate(b, grad * a, ACTIVATION)
-        hidden, da = gate * a, gate * grad
-    else:
-        gate, da = activate(a, grad * b, ACTIVATION)
-        hidden, db = gate * b, gate * grad
-    return hidden, da, db
 
 
 @Launcher
@@ -78,7 +61,7 @@ def _mlp_forward(
         at = start * HALVES + columns[None, :]
         a = _load(first + at, mask)
         b = a if FORM == "plain" else _load(second + at, mask)
-        tl.store(hidden + start + columns[None, :], _between(a, b, 0.0, ACTIVATION, FORM)[0], mask)
+        tl.store(hidden + start + columns[None, :], between(a, b, 0.0, ACTIVATION, FORM)[0], mask)
 
 
 @triton.jit
@@ -142,7 +125,7 @@ def _mlp_backward(
         at, dh_at = start * HALVES + columns[None, :], dh + start + columns[None, :]
         a = _load(first + at, mask)
         b = a if FORM == "plain" else _load(second + at, mask)
-        hidden, da, db = _between(a, b, _load(dh_at, mask), ACTIVATION, FORM)
+        hidden, da, db = between(a, b, _load(dh_at, mask), ACTIVATION, FORM)
         tl.store(dfirst + at, da, mask)
         sum_a += da
         if FORM != "plain":
