@@ -93,8 +93,7 @@ def launches(monkeypatch):
 def as_in_a_fresh_process(monkeypatch):
     monkeypatch.delenv("APEX_BACKEND", raising=False)
     torch.manual_seed(0)
-    if HAS_TRITON:  # so that a test's first call is recorded, and its second replayed
-        monkeypatch.setattr("apex._kernels.launch.replay.PLAIN_CALLS", 0)
+    monkeypatch.setattr("apex._runtime.replay.PLAIN_CALLS", 0)  # a test's first call is recorded, its second replayed
     yield
     forget_amp()
     forget_model_parallelism()

@@ -1,7 +1,5 @@
 """Batch norm written out in float64, and the comparison of a layer's step with it."""
 
-import contextlib
-import importlib.util
 from unittest import mock
 
 import torch
@@ -12,9 +10,7 @@ from support import assert_close
 
 def replay_after(plain_calls):
     """A context in which the kernels' host code is recorded after this many calls, and replayed from then on."""
-    if importlib.util.find_spec("triton") is None:
-        return contextlib.nullcontext()
-    return mock.patch("apex._kernels.launch.replay.PLAIN_CALLS", plain_calls)
+    return mock.patch("apex._runtime.replay.PLAIN_CALLS", plain_calls)
 
 
 def randomised(layer, seed=0):

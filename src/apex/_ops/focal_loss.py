@@ -18,6 +18,7 @@ class FocalLoss(Operation):
     """The 0-d float32 loss, from (logits, labels, divisor, real_classes, alpha, gamma, smoothing)."""
 
     name, tensors = "focal_loss", 3
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         return x, torch.arange(x.shape[0], device=x.device), x.new_full((1,), 3), x.shape[1] - 4, 0.25, 2.0, 0.1

@@ -21,6 +21,7 @@ class Projections(Operation):
     """On (x, three weights, their biases). A compiler does as well by itself."""
 
     name, tensors, differentiable, shown, flowing, has_operators = "projections", 7, 7, 3, 3, False
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         weight = x[:4].repeat(2, 1) / 4
@@ -49,18 +50,17 @@ class Projections(Operation):
         has_biases = [wants and bias is not None for wants, bias in zip(wanted[4:], arguments[7:10])]
         sums = kernels.ActivationBackward(rows, _widths(weights)) if any(has_biases) else None
         dx: Any = None
-        with autocast_off(x):
-            for index, (grad, weight) in enumerate(zip(grads, weights)):
-                if grad is None:
-                    has_biases[index] = False
-                    continue
-                grad = grad.reshape(len(rows), -1)
-                if sums and has_biases[index]:
-                    grad = sums.through(index, grad, None, "none", True)
-                if wanted[0]:
-                    dx = torch.mm(grad, weight) if dx is None else dx.addmm_(grad, weight)
-                if wanted[1 + index]:
-                    dweights[index] = weight_gradient(rows, grad)
+        for index, (grad, weight) in enumerate(zip(grads, weights)):
+            if grad is None:
+                has_biases[index] = False
+                continue
+            grad = grad.reshape(len(rows), -1)
+            if sums and has_biases[index]:
+                grad = sums.through(index, grad, None, "none", True)
+            if wanted[0]:
+                dx = torch.mm(grad, weight) if dx is None else dx.addmm_(grad, weight)
+            if wanted[1 + index]:
+                dweights[index] = weight_gradient(rows, grad)
         biases = (
             [total if has else None for total, has in zip(sums.bias_gradients(), has_biases)] if sums else [None] * 3
         )

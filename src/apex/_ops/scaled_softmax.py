@@ -20,6 +20,7 @@ class ScaledSoftmax(Operation):
     """From (x, mask, scale, causal). The result is contiguous, and not a view. Backward needs nothing else."""
 
     name, tensors = "scaled_softmax", 2
+    is_replayed = True
 
     def is_lean(self, *arguments: Any) -> bool:
         return True

@@ -7,11 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import increment_version
 
 from apex._runtime import gate
 from apex._runtime.autograd import all_materialised, fresh, use_backward_kernel
 from apex._runtime.gate import PLAIN_TYPES, backend
 from apex._runtime.registration import Registered, Results
+from apex._runtime.replay import Script, replayed
 from apex._runtime.signatures import remembered
 from apex._runtime.torch_private import bare_apply, holds_its_values, is_lazy_zero, is_plain_eager, is_plainly_compiled
 from apex._runtime.torch_private.shortcuts import is_last_use_of_saved
@@ -37,6 +39,7 @@ class Route(NamedTuple):
     options: tuple[Any, ...]
     exposes_last: bool = False
     has_lazy_zeros: bool = False  # which some of PyTorch's operators misread, so no twin is given any
+    forward: Any = None  # on the kernels, for tensors of this signature
 
 
 class Operation:
@@ -63,6 +66,8 @@ class Operation:
     is_random: ClassVar[bool] = False
     # Without operators it needs no annotations and no shapes, and torch.compile gets its twin.
     has_operators: ClassVar[bool] = True
+    # Whether its passes on the kernels are fit to be a `Script`. Its `route` then serves only the tensors it is for.
+    is_replayed: ClassVar[bool] = False
 
     # Arguments made of `x`, which is (rows, width) with at least 4 rows and a width that is a multiple of 8.
     example: Callable[[Tensor], tuple[Any, ...]]
@@ -74,6 +79,7 @@ class Operation:
     backward_shapes: Callable[..., Results]
     backward_twin: Callable[..., Results]  # differentiable, if gradients are enabled
     # In the place of `backward`, when nothing else can see the results that were not shown. It may overwrite them.
+    # `kept` must then start with as many tensors as the operation takes.
     backward_once: Callable[..., Results] | None = None
 
     def forward_twin(self, *arguments: Any) -> Results:
@@ -106,6 +112,9 @@ class Operation:
     def __init__(self) -> None:
         self._route_for = remembered(self._lasting_route)
         self._apply = bare_apply(self._autograd_function())
+        self._plain_forward = self.forward
+        if self.is_replayed:
+            self.forward, self.backward = replayed(self.forward), replayed(self.backward)
         self._all_wanted = ((True,) * self.differentiable,) if self.differentiable > 1 else ()
         if self.has_operators:
             self._register_operators()
@@ -126,7 +135,7 @@ class Operation:
         tensors = arguments[: self.tensors]
         route = route or (is_plain_eager() and self._route_for.of((backend(), *arguments))) or self._route(arguments)
         if (path := route.path) is _KERNEL:
-            return self._apply(*tensors, route) if is_grad_enabled() else self.forward(*tensors, *route.options)
+            return self._apply(*tensors, route) if is_grad_enabled() else route.forward(*tensors, *route.options)
         if route.has_lazy_zeros:
             tensors = all_materialised(tensors)
         if path is _OPERATOR:
@@ -144,10 +153,10 @@ class Operation:
         wanted = wanted or self._all_wanted
         if ctx.route.path is _KERNEL and use_backward_kernel(grad):
             return self.backward(grad, *ctx.saved_tensors, *ctx.route.options, *wanted)
-        return self._indirect_backward(ctx, (grad,), wanted)
+        return self._indirect_backward(ctx.route, (grad,), ctx.saved_tensors, wanted)
 
-    def _indirect_backward(self, ctx: Any, grads: Sequence[Any], wanted: tuple[Any, ...]) -> Results:
-        kept, (path, options, _, _) = ctx.saved_tensors, ctx.route
+    def _indirect_backward(self, route: Route, grads: Sequence[Any], kept: Results, wanted: tuple[Any, ...]) -> Results:
+        path, options = route.path, route.options
         if path is _OPERATOR and not is_grad_enabled():
             return self.backward_operator(*grads, *kept, *options, *wanted)
         told = wanted if self.is_opaque or self.is_twin_told_wanted else ()
@@ -164,7 +173,19 @@ class Operation:
         tensors, options = given[: self.tensors], tuple(self.check(*given))
         path = self._path(tensors, (*tensors, *options))
         has_lazy_zeros = is_plain_eager() and any(tensor is not None and is_lazy_zero(tensor) for tensor in tensors)
-        return Route(path, options, self.exposes_last(*options), has_lazy_zeros)
+        forward = self._for_signature(self._plain_forward, tensors) if path is _KERNEL else None
+        return Route(path, options, self.exposes_last(*options), has_lazy_zeros, forward)
+
+    def _for_signature(self, function: Callable[..., Results], arguments: Sequence[Any]) -> Callable[..., Results]:
+        return Script(function, arguments).run if self.is_replayed else function
+
+    def _backward_finder(self, function: Any) -> Callable[[tuple[Any, ...]], Any]:
+        """What gives `function` for a call's arguments, or None if the kernels cannot read its gradients."""
+
+        def find(arguments: tuple[Any, ...]) -> Any:
+            return self._for_signature(function, arguments) if _are_just_memory(arguments[: self.flowing]) else None
+
+        return remembered(lambda *arguments: find(arguments)).of if self.is_replayed else find
 
     def _path(self, tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> Path:
         if tensors[0].is_nested:
@@ -190,7 +211,7 @@ class Operation:
         return _OPERATOR if gains and gate.use_operator(*tensors, gains=True) else _TWIN
 
     def _forward_into(self, ctx: Any, tensors: Sequence[Any], route: Route) -> Any:
-        path, options, _, has_lazy_zeros = ctx.route = route
+        path, options, _, has_lazy_zeros, _ = ctx.route = route
         if path is _KERNEL:
             results = self.forward(*tensors, *options)
         elif path is _OPERATOR:
@@ -204,12 +225,13 @@ class Operation:
         """Its methods spell out the usual case, on the kernels, since each call of a function would show."""
         shown, flowing, count = self.shown, self.flowing, self.differentiable
         nothing = (None,) * (self.tensors - count + 1)
+        find_backward, find_once = map(self._backward_finder, (self.backward, self.backward_once))
 
         def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
             tensors, route = arguments[:-1], arguments[-1]
             if route.path is _KERNEL:
                 ctx.route, options = route, route.options
-                results = self.forward(*tensors, *options)
+                results = route.forward(*tensors, *options)
                 ctx.save_for_backward(*self.kept(tensors, results, options))
             else:
                 results = self._forward_into(ctx, tensors, route)
@@ -221,16 +243,20 @@ class Operation:
             return tuple(results[:shown]) if shown > 1 else (results[0], results[-1])
 
         def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-            route, grads = ctx.route, given[:flowing]
-            if len(given) > shown and given[-1] is not None:
-                return *self.backward_twin(given[0], *ctx.saved_tensors, *route.options, of_last=given[-1]), *nothing
-            wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
-            if route.path is _KERNEL and not is_grad_enabled() and is_plain_eager() and _are_just_memory(grads):
-                run = self.backward_once if self.backward_once and is_last_use_of_saved(ctx) else self.backward
-                return *run(*grads, *ctx.saved_tensors, *route.options, *wanted), *nothing
-            if all(grad is None for grad in grads):
+            if given[0] is None and all(grad is None for grad in given):
                 return (None,) * count + nothing
-            return *self._indirect_backward(ctx, grads, wanted), *nothing
+            route, grads, kept = ctx.route, given[:flowing], ctx.saved_tensors
+            if len(given) > shown and given[-1] is not None:
+                return *self.backward_twin(given[0], *kept, *route.options, of_last=given[-1]), *nothing
+            wanted = (ctx.needs_input_grad[:count],) if count > 1 else ()
+            if route.path is _KERNEL and not is_grad_enabled() and is_plain_eager():
+                arguments = (*grads, *kept, *route.options, *wanted)
+                overwrites = self.backward_once and is_last_use_of_saved(ctx)
+                if run := (find_once if overwrites else find_backward)(arguments):
+                    if overwrites:  # if it fails part way, autograd must refuse to run it again
+                        increment_version([result for result in kept[self.tensors :] if result is not None])
+                    return *run(*arguments), *nothing
+            return *self._indirect_backward(route, grads, kept, wanted), *nothing
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(type(self).__name__, (torch.autograd.Function,), methods)
@@ -251,7 +277,7 @@ class Operation:
     def _backward_of_operator(self, ctx: Any, grads: Results) -> Results:
         count = self.differentiable
         wanted = tuple(needs is True for needs in ctx.needs_input_grad[:count])
-        return self._indirect_backward(ctx, grads, (wanted,) if count > 1 else ())
+        return self._indirect_backward(ctx.route, grads, ctx.saved_tensors, (wanted,) if count > 1 else ())
 
 
 def _are_just_memory(grads: Sequence[Any]) -> bool:

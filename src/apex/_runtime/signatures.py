@@ -82,11 +82,11 @@ def _pickers(kinds: tuple[type, ...]) -> tuple[Any, _Picker]:
     """What picks the tensors from arguments of these types, or None if they are not plain; and what picks the rest."""
     tensors = [position for position, kind in enumerate(kinds) if hasattr(kind, "__torch_function__")]
     is_plain = tensors and all(kinds[position] in PLAIN_TYPES for position in tensors)
-    return _picker(tensors) if is_plain else None, _picker([i for i in range(len(kinds)) if i not in tensors])
+    return picker(tensors) if is_plain else None, picker([i for i in range(len(kinds)) if i not in tensors])
 
 
-def _picker(positions: list[int]) -> _Picker:
-    """Always gives a tuple."""
+def picker(positions: list[int]) -> _Picker:
+    """Always gives a sequence."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

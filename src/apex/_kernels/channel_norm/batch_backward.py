@@ -14,7 +14,7 @@ from apex._kernels.channel_norm.batch_forward import before_relu, feature_of, lo
 from apex._kernels.channel_norm.statistics import SIZES, channel_totals, locate, new_partials, store_partials, tile_at
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
-from apex._kernels.launch.replay import replayed
+from apex._runtime.replay import replayed
 
 
 @Launcher

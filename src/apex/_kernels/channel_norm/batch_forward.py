@@ -12,7 +12,7 @@ from apex._kernels.channel_norm import batch_plan as plans
 from apex._kernels.channel_norm.statistics import SIZES, load_affine, locate, pair_at, partial_moments, tile_at
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
-from apex._kernels.launch.replay import replayed
+from apex._runtime.replay import replayed
 
 
 @triton.jit

@@ -21,7 +21,6 @@ from apex._kernels.channel_norm.statistics import (
 )
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.launch.replay import replayed
 
 
 @triton.jit
@@ -176,7 +175,6 @@ def _group_norm_merge_sums(
         tl.store(lines + 2 * group.to(tl.int64) + 1, tl.sum(products) / count)
 
 
-@replayed
 def backward(
     dy: torch.Tensor,
     x: torch.Tensor,

@@ -24,7 +24,6 @@ from apex._kernels.channel_norm.statistics import (
 )
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, next_power_of_2
-from apex._kernels.launch.replay import replayed
 
 
 class GroupPlan(NamedTuple):
@@ -136,7 +135,6 @@ def plan_for(shape: torch.Size, groups: int, channels_last: bool, device: torch.
     return GroupPlan(tiles, whole is not None, 128 if channels // groups * tiles.runs <= 256 else 1024)
 
 
-@replayed
 def forward(
     x: torch.Tensor,
     weight: torch.Tensor | None,

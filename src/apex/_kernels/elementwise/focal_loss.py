@@ -11,7 +11,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, next_power_of_2
-from apex._kernels.launch.replay import replayed
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -133,7 +132,6 @@ def block_and_warps(is_backward: bool) -> tuple[int, int]:
     return (2048, 4) if is_backward else (4096, 4)
 
 
-@replayed
 def forward(logits: torch.Tensor, labels: torch.Tensor, options: tuple[int, float, float, float]) -> torch.Tensor:
     """The undivided loss. `options` are the number of real classes, alpha, gamma and the smoothing."""
     block, warps = block_and_warps(False)
@@ -142,7 +140,6 @@ def forward(logits: torch.Tensor, labels: torch.Tensor, options: tuple[int, floa
     return partials.sum()
 
 
-@replayed
 def backward(
     dloss: torch.Tensor,
     logits: torch.Tensor,

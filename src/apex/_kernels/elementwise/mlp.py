@@ -16,7 +16,6 @@ from apex._kernels.column_sums import column_sums
 from apex._kernels.elementwise.activations import between
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2, own_warps
-from apex._kernels.launch.replay import replayed
 
 MOST_LANES = 65535  # the limit of a grid's second dimension
 
@@ -180,7 +179,6 @@ def _plan(
     return (bands, lanes), (rows, width), constants | {"num_warps": own_warps(warps, _load)}
 
 
-@replayed
 def forward(first: Tensor, second: Tensor | None, form: str, activation: str) -> Tensor:
     """The hidden activation."""
     hidden = first.new_empty((first.shape[0], first.shape[1] // _halves(form)))
@@ -189,7 +187,6 @@ def forward(first: Tensor, second: Tensor | None, form: str, activation: str) ->
     return hidden
 
 
-@replayed
 def backward(
     dh: Tensor,
     first: Tensor,

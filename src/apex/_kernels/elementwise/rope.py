@@ -10,7 +10,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, next_power_of_2
-from apex._kernels.launch.replay import replayed
 
 
 @triton.jit
@@ -156,7 +155,6 @@ def _rotate(
     )
 
 
-@replayed
 def rope(
     kind: str,
     transposed: bool,

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import triton.language as tl
 from apex._kernels.launch import entries
 from apex._kernels.launch.dependent import early_launch
 from apex._kernels.launch.ranges import describe_constants, launch_range
+from apex._runtime.replay import Links, Step, filled, recording
 from apex._runtime.torch_private.profiling import profiler
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.uint8: tl.uint8}
@@ -22,13 +22,6 @@ if triton.knobs.runtime.interpret:
     from apex._kernels.launch.interpreter import keep_masks_boolean
 
     keep_masks_boolean()
-
-
-class _Recording(threading.local):
-    recorder: Any = None  # set by `replay` while it watches this thread
-
-
-recording = _Recording()
 
 
 class Launcher:
@@ -68,9 +61,10 @@ class Bound:
         if 0 in grid:
             return None
         if recording.recorder is not None:
-            return recording.recorder.launch(self, device, grid, arguments)
+            recording.recorder.launch(arguments, functools.partial(self._launch_for_replay, device, grid, arguments))
+            return None
         if profiler._is_profiler_enabled and not in_range:
-            with self.profiler_range(arguments):
+            with self._profiler_range(arguments):
                 return self(device, grid, *arguments, in_range=True)
         index = device.index
         key: list[Any] = [index]
@@ -87,7 +81,23 @@ class Bound:
         trailing = [constants[name] for name in self._launcher.names[len(arguments) :]]
         return self._compiled.setdefault(tuple(key), Compiled(kernel, index, trailing))
 
-    def profiler_range(self, arguments: Sequence[Any]) -> Any:
+    def _launch_for_replay(
+        self, device: torch.device, grid: tuple[int, ...], arguments: Sequence[Any], template: list[Any], links: Links
+    ) -> Step:
+        compiled, whole_grid = self(device, grid, *arguments), (*grid, 1, 1)[:3]
+
+        def step(table: list[Any]) -> None:
+            if compiled is None or profiler._is_profiler_enabled:
+                self(device, grid, *filled(template, links, table))
+                return
+            values = template.copy()
+            for position, slot in links:
+                values[position] = table[slot].data_ptr()
+            compiled(whole_grid, values)
+
+        return step
+
+    def _profiler_range(self, arguments: Sequence[Any]) -> Any:
         self._description = self._description or describe_constants(self._constants)
         return launch_range(self._launcher.kernel.fn.__name__, self._launcher.names, arguments, self._description)
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
-from apex._kernels.launch.replay import replayed
 from apex._kernels.rotary import plan
 from apex._kernels.rotary.tiles import (
     as_float,
@@ -159,7 +158,6 @@ def _rotary_norm_backward(
         _store_share(shares + (Q_SHARE * programs + program) * WIDTH, columns, k_sums)
 
 
-@replayed
 def backward(
     q_grad: Tensor,
     k_grad: Tensor | None,

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
-from apex._kernels.launch.replay import replayed
 from apex._kernels.rotary import plan
 from apex._kernels.rotary.tiles import (
     as_float,
@@ -112,7 +111,6 @@ def _rotary(
         _finish(k_pairs, k_view, k_pieces, columns, tables, k_gain, eps, WIDTH, TURNED, INTERLEAVED, ADJOINT)
 
 
-@replayed
 def rotate(
     q: Tensor,
     k: Tensor | None,

@@ -9,7 +9,6 @@ import triton.language as tl
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.backward import load_terms, source_of
 from apex._kernels.row_norm.dropout import factors, keys_of, load_seed, threshold_and_scale
 from apex._kernels.row_norm.forward import affine, statistics
@@ -187,7 +186,6 @@ def _add_row_norm_backward(
         store_share(shares + share, dx_bias, interior)
 
 
-@replayed
 def forward(
     x: torch.Tensor,
     residual: torch.Tensor | None,
@@ -215,7 +213,6 @@ def forward(
     return y, total, means, rstds
 
 
-@replayed
 def backward(
     dy: torch.Tensor | None,
     dtotal: torch.Tensor | None,

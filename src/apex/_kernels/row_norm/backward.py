@@ -13,7 +13,6 @@ import triton.language as tl
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, shared_memory
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.plan import (
     HOLD_UP_TO,
     MOST_STRETCHES,
@@ -207,7 +206,6 @@ def _row_norm_backward(
                 tl.store(biases + columns[i][0], tl.sum(dbias[i], 0, keep_dims=True), columns[i][2])
 
 
-@replayed
 def backward(
     dy: torch.Tensor,
     saved: torch.Tensor,

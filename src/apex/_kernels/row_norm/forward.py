@@ -8,7 +8,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.plan import MOST_STRETCHES, STRETCH, alignment, count_stretches, forward_tiling
 from apex._kernels.row_norm.tiles import (
     contiguous,
@@ -203,7 +202,6 @@ def _row_norm_forward_wide(
             tl.store(y + part[0], result, part[2], eviction_policy="evict_first")
 
 
-@replayed
 def forward(
     x: torch.Tensor,
     weight: torch.Tensor | None,

@@ -13,7 +13,6 @@ import triton.language as tl
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_norm.forward import statistics
 from apex._kernels.row_norm.plan import fused_backward, fused_forward
 from apex._kernels.row_norm.tiles import (
@@ -173,7 +172,6 @@ def _as_rows(gate: torch.Tensor | None, dimensions: int, align: int) -> tuple[to
     return (gate, between) if is_rows and between % align == 0 else (gate.contiguous(), width)
 
 
-@replayed
 def forward(
     x: torch.Tensor,
     gate: torch.Tensor | None,
@@ -197,7 +195,6 @@ def forward(
     return y, rstds
 
 
-@replayed
 def backward(
     dy: torch.Tensor,
     x: torch.Tensor,

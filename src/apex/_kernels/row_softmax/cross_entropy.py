@@ -6,7 +6,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_softmax.logits import (
     logits_tiling,
     normalise,
@@ -16,6 +15,7 @@ from apex._kernels.row_softmax.logits import (
     strides_for_reading,
 )
 from apex._kernels.row_softmax.tiles import LOWEST, constants, exp, rows_of
+from apex._runtime.replay import replayed
 
 MOST_SPLITS = 64
 

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_softmax.tiles import exp
+from apex._runtime.replay import replayed
 
 MASKED = tl.constexpr(-1e30)  # stands for -inf where 0 times it must be 0
 

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_softmax.tiles import (
     LOWEST,
     Tiling,
@@ -201,7 +200,6 @@ def softmax_tiling(width: int, pitch: int, element_bytes: int, causal: bool) -> 
     return tiling._replace(rows=min(tiling.rows, 32)) if tiling.align == 4 and tiling.pieces > 1 else tiling
 
 
-@replayed
 def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bool) -> torch.Tensor:
     """A mask is uint8, has the four dimensions of `x`, and is contiguous along the last."""
     width = pitch = x.shape[-1]
@@ -216,7 +214,6 @@ def forward(x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bo
     return y
 
 
-@replayed
 def backward(dy: torch.Tensor, y: torch.Tensor, scale: float, causal: bool) -> torch.Tensor:
     width = y.shape[-1]
     dx = torch.empty_like(y, memory_format=torch.contiguous_format)

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv, next_power_of_2
-from apex._kernels.launch.replay import replayed
 from apex._kernels.row_softmax.logits import (
     logits_tiling,
     normalise,
@@ -22,6 +21,7 @@ from apex._kernels.row_softmax.logits import (
 )
 from apex._kernels.row_softmax.tiles import constants, exp, rows_of
 from apex._kernels.transducer.cells import SIZES, locate, utterance
+from apex._runtime.replay import replayed
 
 
 @triton.jit

@@ -56,7 +56,7 @@ def stack_backward(
 
 @functools.cache
 def _replayed_backward() -> Any:
-    from apex._kernels.launch.replay import replayed
+    from apex._runtime.replay import replayed
 
     return replayed(_backward)
 

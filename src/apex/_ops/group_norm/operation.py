@@ -21,6 +21,7 @@ class GroupNorm(Operation):
     """From (x, weight, bias, groups, eps, silu, with_moments): y, then each group's mean and variance."""
 
     name, tensors, differentiable = "group_norm", 3, 3
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         weight, bias = x[0].unflatten(0, (2, -1)).unbind()

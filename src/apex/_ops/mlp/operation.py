@@ -23,6 +23,7 @@ class Mlp(Operation):
     """
 
     name, tensors, differentiable = "mlp", 7, 7
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         rows = torch.cat((x[:4], x[:4].flip(1)))
@@ -113,20 +114,16 @@ class Mlp(Operation):
     ) -> Results:
         wanted = _among((x, gate, up, down, gate_bias, up_bias, down_bias), wanted)
         kept = x, gate, up, down, first, second
-        with autocast_off(dy):
-            import apex._kernels.elementwise.mlp as kernels
+        import apex._kernels.elementwise.mlp as kernels
 
-            found = passes.backward(kernels, False, dy, *kept, form, activation, transposed, wanted)
+        found = passes.backward(kernels, False, dy, *kept, form, activation, transposed, wanted)
         # The results of an operator may not share memory.
         return *found[:4], *[None if dbias is None else dbias.clone() for dbias in found[4:]]
 
     def backward_once(self, dy: Tensor, *others: Any) -> Results:
-        # If this pass fails part way, autograd must refuse to run it again on what it has overwritten.
-        torch.autograd.graph.increment_version(others[7])
-        with autocast_off(dy):
-            import apex._kernels.elementwise.mlp as kernels
+        import apex._kernels.elementwise.mlp as kernels
 
-            return passes.backward(kernels, True, dy, *others[:4], *others[7:])
+        return passes.backward(kernels, True, dy, *others[:4], *others[7:])
 
     def backward_shapes(self, dy: Tensor, *others: Any) -> Results:
         wanted = _among(others[:7], others[-1])

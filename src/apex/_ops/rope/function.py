@@ -16,6 +16,7 @@ class Rope(Operation):
     """On x, four tables, the other fields of a `Layout`, and whether it is the adjoint."""
 
     name, tensors = "rope", 5
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         heads = x.unflatten(1, (2, 1, -1))

@@ -17,6 +17,7 @@ class Rotary(Operation):
     """Its results are q and k, turned. Tables that need a gradient get it from autograd, through the twin."""
 
     name, tensors, differentiable, shown, flowing = "rotary", 6, 4, 2, 2
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         x = torch.cat((x, x.flip(1)), 1)

@@ -39,6 +39,7 @@ class AddRowNorm(Operation):
     """
 
     name, tensors, differentiable, shown, flowing = "add_row_norm", 6, 5, 2, 2
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         seed, options = torch.arange(2, device=x.device), ((int(x.shape[1]),), 1e-5, True, "input", False, 0.25, True)

@@ -37,6 +37,7 @@ class GatedRowNorm(Operation):
     """On (x, gate, weight). Its results are y, and the reciprocal root mean square of each group, flat."""
 
     name, tensors, differentiable = "gated_row_norm", 3, 3
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         return x, x.flip(1), x[0] + 1, ((int(x.shape[1]),), 1e-5, "input", False, False, 8)

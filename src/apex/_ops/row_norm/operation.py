@@ -28,6 +28,7 @@ class RowNorm(Operation):
     """Its results are y, the mean (None for RMS norm) and the reciprocal standard deviation, both flat."""
 
     name, tensors, differentiable = "row_norm", 3, 3
+    is_replayed = True
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
         return x, x[0] + 1, None, ((int(x.shape[1]),), 1e-5, False)

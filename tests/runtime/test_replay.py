@@ -5,12 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
+from apex._runtime import replay
 from apex.contrib.group_norm import GroupNorm
 from apex.mlp import MLP
 from apex.normalization import FusedLayerNorm
 from support import assert_close
-
-replay = pytest.importorskip("apex._kernels.launch.replay")
 
 
 def test_the_body_runs_once_per_signature():
@@ -43,6 +42,31 @@ def test_scripts_hold_no_tensor():
     del x
     gc.collect()
     assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_replay_frees_each_temporary_after_its_last_use():
+    alive, counts = [], []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.cos:
+                counts.append(sum(reference() is not None for reference in alive))
+                alive.append(weakref.ref(result))
+            return result
+
+    function, x = replay.replayed(lambda x: torch.cos(torch.cos(torch.cos(torch.cos(x))))), torch.ones(3)
+    with Watch():
+        for _ in range(2):
+            assert_close(function(x), x.cos().cos().cos().cos())
+    assert counts == [0, 1, 1, 1] * 2
+
+
+def test_autocast_does_not_reach_a_script():
+    function, x = replay.replayed(lambda x: torch.mm(x, x)), torch.ones(2, 2)
+    for is_on in False, True, True:
+        with torch.autocast("cpu", enabled=is_on):
+            assert function(x).dtype == torch.float32
 
 
 def test_a_replay_follows_new_values_and_alignments(kernel_device):
