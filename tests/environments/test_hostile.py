@@ -101,7 +101,7 @@ def cached_probe(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(probe, "probe", lambda device: None)
-    monkeypatch.setattr(probe, "_BUILDS_C_FOR_EACH_KERNEL", True)
+    monkeypatch.setattr(probe.building, "BUILDS_C_FOR_EACH_KERNEL", True)
     monkeypatch.setattr(gate, "_working", set())
     monkeypatch.setattr(gate, "_unwarned", threading.Lock())
     gate.kernel_problem.cache_clear()

@@ -275,6 +275,15 @@ def test_compiling(device, whole):
     assert_same(ours, plain, lambda model: model(BATCH.to(device)))
 
 
+class Widening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(WIDTH, 48)
+
+    def forward(self, x):
+        return nn.functional.gelu(self.dense(x))
+
+
 def test_compiled_code_does_not_keep_an_mlps_hidden_state():
     def wide_tensors_kept(model, run):
         torch.compiler.reset()
@@ -285,6 +294,8 @@ def test_compiled_code_does_not_keep_an_mlps_hidden_state():
     ours, plain = pair(Gated())
     assert wide_tensors_kept(ours, nn.Module.__call__) == 2 < wide_tensors_kept(plain, nn.Module.__call__)
     assert wide_tensors_kept(ours, lambda model, x: checkpoint(model, x, use_reentrant=False)) == 0
+    ours, plain = pair(nn.Sequential(Widening(), nn.Linear(48, WIDTH)))
+    assert wide_tensors_kept(ours, nn.Module.__call__) == 1 < wide_tensors_kept(plain, nn.Module.__call__)
 
 
 class Static(nn.Module):

@@ -1,6 +1,8 @@
 """A private name that has gone costs speed and one warning."""
 
+import threading
 import types
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,6 +146,23 @@ def test_a_triton_without_its_builder_leaves_the_verdict_to_the_probe(monkeypatc
         probe._build_an_empty_module()
     monkeypatch.delattr("triton.runtime.build._build")
     probe._build_an_empty_module()
+
+
+@pytest.mark.parametrize("can_build", [True, False])
+def test_a_launcher_is_built_while_its_kernel_compiles(can_build, monkeypatch):
+    building, begun = pytest.importorskip("apex._kernels.launch.building"), threading.Event()
+
+    def launcher(source, _):
+        begun.set()
+        assert can_build
+
+    monkeypatch.setattr(building, "BUILDS_C_FOR_EACH_KERNEL", True)
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(launcher_cls=launcher)))
+    kernel = SimpleNamespace(__name__="kernel", _do_compile=lambda *_: begun.wait(30))
+    building.build_side_by_side(kernel)
+    assert kernel._do_compile("key", {"x": "i32"}, 0, {})
+    building.build_side_by_side(changed := SimpleNamespace())
+    assert vars(changed) == {}
 
 
 def test_a_constant_is_marked_as_the_public_decorator_marks_it():

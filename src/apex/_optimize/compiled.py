@@ -17,12 +17,13 @@ _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 
 
 def is_mlp(module: nn.Module, site: Site) -> bool:
-    """Whether its forward has no effects, and holds an MLP. The compiler will ask before any call has been seen."""
+    """Whether its forward has no effects, and holds an MLP or its first half. The compiler asks before any call."""
     matrices = [p for p in module.parameters() if p.dim() == 2 and p.is_floating_point()]
-    if "mlp" not in site.kinds or len(matrices) not in (2, 3) or len(inspect.signature(module.forward).parameters) != 1:
+    if "mlp" not in site.kinds or not 0 < len(matrices) < 4 or len(inspect.signature(module.forward).parameters) != 1:
         return False
     examples = (torch.empty(2, 3, n, dtype=matrices[0].dtype, device=matrices[0].device) for n in matrices[0].shape)
-    return any("mlp" in site.would_fuse(module, example) for example in examples)
+    findings = (finding for example in examples for finding in site.would_find(module, example))
+    return any(found.kind == "mlp" and (len(matrices) == 1 or not found.left_because) for found in findings)
 
 
 def keeping_only_products(forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:

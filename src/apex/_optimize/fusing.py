@@ -37,8 +37,9 @@ def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool)
     def apply() -> None:
         for module, site, kind in changes:
             vars(module)[ATTRIBUTE], module.__class__ = site, kind
-        for module, site, _ in changes:
-            site.is_mlp = site.is_traced and is_mlp(module, site)
+        for module, site, _ in reversed(changes):  # only the innermost, since nested checkpoints keep nothing
+            holds_one = any(getattr(site_of(part), "is_mlp", False) for part in module.modules())
+            site.is_mlp = site.is_traced and not holds_one and is_mlp(module, site)
 
     return apply
 

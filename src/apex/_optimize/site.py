@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._optimize.overlay import with_helpers
+from apex._optimize.patterns.graph import Finding
 from apex._optimize.route import Route
 from apex._optimize.tracing.reach import Reach
 from apex._optimize.tracing.refusal import Refusal
@@ -48,10 +49,10 @@ class Site:
             method = self._with_helpers[method]
         return method(module, *args, **kwargs)
 
-    def would_fuse(self, module: nn.Module, example: Tensor) -> set[str]:
-        """The kinds that a forward pass on this input would have fused. Nothing is run or kept."""
+    def would_find(self, module: nn.Module, example: Tensor) -> tuple[Finding, ...]:
+        """What a forward pass on this input would have found. Nothing is run or kept."""
         (route := self._route(is_method=True)).choose(module, type(module).forward, (example,), {})
-        return {finding.kind for finding in route.latest.findings if not finding.left_because}
+        return route.latest.findings
 
     def _route(self, is_method: bool) -> Route:
         kinds = self.kinds if is_method else self.kinds - {"head"}

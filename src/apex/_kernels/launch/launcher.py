@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launch import entries
+from apex._kernels.launch.building import build_side_by_side
 from apex._kernels.launch.dependent import early_launch
 from apex._kernels.launch.ranges import describe_constants, launch_range
 from apex._runtime.replay import Links, Step, filled, recording
@@ -34,6 +35,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
+        build_side_by_side(kernel)
         self.names = list(inspect.signature(kernel.fn).parameters)
         self._bound: dict[tuple[Any, ...], Bound] = {}
 

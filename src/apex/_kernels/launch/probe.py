@@ -13,11 +13,8 @@ import triton
 import triton.language as tl
 import triton.runtime.build
 
-from apex._kernels.launch import entries
+from apex._kernels.launch import building, entries
 from apex._kernels.launch.launcher import Compiled, Launcher, current_stream
-
-# Later releases build C only once, which any launch shows.
-_BUILDS_C_FOR_EACH_KERNEL = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7)
 
 
 @Launcher
@@ -58,7 +55,7 @@ def check_toolchain() -> None:
     if triton.knobs.cache.manager_class is None:
         os.makedirs(triton.knobs.cache.dir, exist_ok=True)
         os.rmdir(tempfile.mkdtemp(dir=triton.knobs.cache.dir))
-    if _BUILDS_C_FOR_EACH_KERNEL:
+    if building.BUILDS_C_FOR_EACH_KERNEL:  # later releases build C only once, which any launch shows
         _build_an_empty_module()
 
 

@@ -104,6 +104,7 @@ class Reach:
 
     def assumptions(self) -> "Assumptions":
         items = [item for item in self._items.values() if not isinstance(item[2], Tensor)]
+        items = [item for item in items if type(item[0]) is not tuple]  # which cannot change
         return Assumptions(self._root, items, self._attributes, self._lengths, self.places)
 
     def _visit_instance(self, value: Any) -> None:
