@@ -8,9 +8,9 @@ import torch
 from apex.__main__ import main
 from apex._doctor.checks import core
 from apex._doctor.examples import beside_twin
-from apex._doctor.families import TOLERANCE
 from apex._doctor.leftovers import find_leftovers
 from apex._ops.scaled_softmax import scaled_softmax
+from apex._runtime.operation import Operation
 
 
 def doctor(monkeypatch, capsys, *flags):
@@ -32,7 +32,7 @@ def test_a_wrong_gradient_from_an_operations_kernel_is_seen(kernel_device, monke
     right = scaled_softmax.backward
     monkeypatch.setattr(scaled_softmax, "backward", lambda *arguments: [right(*arguments)[0] * 1.01])
     errors = [(got.cpu() - want).norm() / want.norm() for got, want in beside_twin(scaled_softmax, kernel_device)]
-    assert [bool(error > TOLERANCE) for error in errors] == [False, True]
+    assert [bool(error > Operation.tolerance) for error in errors] == [False, True]
 
 
 @pytest.mark.parametrize(

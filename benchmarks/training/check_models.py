@@ -18,7 +18,12 @@ BF16 = {
     "gpt2": ("bf16+compile", 0.85, 6.5),
     "bert-large": ("bf16+blocks", 0.85, 15.5),
 }
-TARGETS = {"apex": BF16, "apex+blocks": BF16}
+FP8 = {
+    "llama-1b": ("bf16+ao+blocks", 0.85, 19.2),
+    "llama-8b-quarter": ("bf16+ao+blocks", 0.90, 30.8),
+    "qwen3-0.6b": ("apex", 1.0, 14.5),
+}
+TARGETS = {"apex": BF16, "apex+blocks": BF16, "apex+fp8": FP8}
 FIRST_STEP_S = 15  # without torch.compile
 
 

@@ -1,4 +1,4 @@
-"""Time whole bfloat16 training steps of unmodified Hugging Face models on a GPU, ours beside its peers'.
+"""Time whole bfloat16 and fp8 training steps of unmodified Hugging Face models on a GPU, ours beside its peers'.
 
     python -m benchmarks.training.model_step OUT.jsonl MODEL RECIPE...
 
@@ -67,6 +67,7 @@ WORDS = {
     "ao": "torchao's float8 products, scaled by tensor",
     "by-hand": "apex's norms, loss and optimizer, swapped in by hand",
     "apex": "apex.optimize, with exact float32 masters and bfloat16 moments",
+    "fp8": 'with "apex": precision="fp8"',
 }
 PRODUCTS = re.compile("gemm|nvjet|cutlass|xmma|flash|fmha|sdpa|matmul", re.IGNORECASE)
 
@@ -103,7 +104,8 @@ def prepare(model, words):
         import apex
 
         optimizer = torch.optim.AdamW(model.parameters(), **settings)
-        model, optimizer = apex.optimize(model, optimizer, precision="bf16", moments="bf16", clip_grad_norm=1.0)
+        precision = "fp8" if "fp8" in words else "bf16"
+        model, optimizer = apex.optimize(model, optimizer, precision=precision, moments="bf16", clip_grad_norm=1.0)
     elif "by-hand" in words:
         from apex.optimizers import FusedAdam
 

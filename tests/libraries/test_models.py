@@ -10,8 +10,9 @@ import torch
 
 import apex
 from support import assert_close, saved_tensors
+from support.float8 import distance, let_every_layer_gain
 from support.huggingface import MODELS, TOKENS, hf, loss_of, small
-from support.optimize import assert_same, fused, pair
+from support.optimize import assert_same, fused, outcome, pair
 
 COUNTS = {
     "Llama": {"head": 1, "norm": 5, "mlp": 2, "rope": 2},
@@ -67,6 +68,19 @@ def test_in_bfloat16(name):
     assert_close(loss_of(ours), loss_of(plain), dtype=torch.bfloat16)
     assert {buffer.dtype for buffer in ours.buffers() if buffer.is_floating_point()} <= {torch.float32}
     assert_fused(ours, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_in_float8(device, name, monkeypatch):
+    let_every_layer_gain(monkeypatch.setattr)
+    ours, plain = (small(name, use_cache=False).to(device) for _ in range(2))
+    apex.optimize(ours, torch.optim.AdamW(ours.parameters()), precision="fp8")
+    (loss, grads), (want, wanted) = outcome(ours, loss_of), outcome(plain, loss_of)
+    assert distance(loss, want) < 0.01
+    # About ten roundings of 3 to 5% each. In T5 they also turn one ReLU in a hundred, which alone is 15%.
+    assert distance(*[torch.cat([grad.flatten() for grad in side.values()]) for side in (grads, wanted)]) < 0.25
+    assert_fused(ours, name)
+    assert len(fused(ours)["fp8"]) >= 8 and not set(fused(ours)["fp8"]) & set(fused(ours)["head"])
 
 
 @pytest.mark.parametrize("name", ["Llama", "GPT2", "BERT", "T5"])

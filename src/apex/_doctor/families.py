@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import pkgutil
 import warnings
@@ -16,8 +17,7 @@ from apex._doctor import checks
 from apex._doctor.examples import beside_twin
 from apex._ops.catalogue import OPERATIONS
 from apex._runtime import gate
-
-TOLERANCE = 1e-4  # of the norm; float32 errs by about 1e-6
+from apex._runtime.operation import Operation
 
 
 def choose_path(device: torch.device) -> tuple[str, str, str | None]:
@@ -48,22 +48,23 @@ def check_families(device: torch.device, path: str, why: str) -> list[dict[str, 
                 route |= {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
             routes.append(route)
             functions.append(check)
+    tolerances = itertools.chain([each.tolerance for each in OPERATIONS], itertools.repeat(Operation.tolerance))
     torch.manual_seed(0)
     # On a GPU nearly all the time is spent in compilers, which can run side by side.
     threads = min(len(functions), os.cpu_count() or 1) if device.type == "cuda" and path == "triton" else 1
     with _backend("triton" if path == "triton" else "torch"), ThreadPoolExecutor(threads) as pool:  # small inputs too
-        outcomes = list(pool.map(_run, functions, [device] * len(functions)))
+        outcomes = list(pool.map(_run, functions, [device] * len(functions), tolerances))
     return [route | outcome for route, outcome in zip(routes, outcomes)]
 
 
-def _run(check: Callable[[torch.device], Any], device: torch.device) -> dict[str, Any]:
+def _run(check: Callable[[torch.device], Any], device: torch.device, tolerance: float) -> dict[str, Any]:
     try:
         with torch.autograd.set_multithreading_enabled(False):  # or every backward would queue for one thread
             pairs = [(got.detach().cpu().double(), wanted.detach().cpu().double()) for got, wanted in check(device)]
         error = torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-30) for got, wanted in pairs]).max()
     except Exception as failure:
         return {"ok": False, "error": None, "failure": f"{type(failure).__name__}: {failure}".splitlines()[0]}
-    if error <= TOLERANCE:
+    if error <= tolerance:
         return {"ok": True, "error": error.item(), "failure": None}
     return {"ok": False, "error": error.item() if error.isfinite() else None, "failure": f"off by {error.item():.1e}"}
 

@@ -4,6 +4,7 @@ from apex._ops.attention.packed_flash import PACKED_ATTENTION
 from apex._ops.batch_norm.operation import BATCH_NORM
 from apex._ops.cross_entropy import cross_entropy
 from apex._ops.dense.operation import DENSE_LAYER
+from apex._ops.float8.operations import FLOAT8_LINEARS, FLOAT8_MLP
 from apex._ops.focal_loss import focal_loss
 from apex._ops.group_norm.operation import GROUP_NORM
 from apex._ops.head.operations import HEAD_LOSS, HEAD_ROWS
@@ -23,6 +24,8 @@ OPERATIONS: tuple[Operation, ...] = (
     BATCH_NORM,
     cross_entropy,
     DENSE_LAYER,
+    FLOAT8_LINEARS,
+    FLOAT8_MLP,
     focal_loss,
     GROUP_NORM,
     HEAD_LOSS,

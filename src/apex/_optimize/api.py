@@ -9,19 +9,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from apex._optimize.explanation import Explanation, explanation_of, keep_notes
+from apex._optimize.float8_rule import can_have_products
 from apex._optimize.fusing import casts_its_inputs, plan_fusing
 from apex._optimize.training.optimizers import Wishes, innermost, masters_of, plan_optimizer
 from apex._optimize.training.precision import cast, weights_to_cast
 from apex._runtime.torch_private.modules import unwrapped
 from apex.optimizers._clipping import check_limit
 
+Precision = Literal["bf16", "fp8"] | None
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+_FEW_TOKENS = "A layer under fp8 takes 16 bits in a call with too few tokens to gain: at most 8192 are needed."
 
 
 @overload
 def optimize(
-    model: Model, optimizer: None = None, *, precision: Literal["bf16"] | None = None, skip: Iterable[str] = ()
+    model: Model, optimizer: None = None, *, precision: Precision = None, skip: Iterable[str] = ()
 ) -> Model: ...
 
 
@@ -30,7 +34,7 @@ def optimize(
     model: Model,
     optimizer: Optimizers,
     *,
-    precision: Literal["bf16"] | None = None,
+    precision: Precision = None,
     moments: Literal["fp32", "bf16"] = "fp32",
     clip_grad_norm: float | None = None,
     skip: Iterable[str] = (),
@@ -50,8 +54,9 @@ def optimize(
 
     Norms, MLPs, rotary embeddings and the head with its loss run through `apex.nn` wherever that is shown to be the
     same computation. `skip` names kinds or paths of modules to leave alone, and `explain` tells what was done.
-    `precision="bf16"` makes the weights bfloat16 and keeps their float32 values in the optimizer. `moments="bf16"`
-    halves Adam's state. `clip_grad_norm` clips within the step.
+    `precision="bf16"` makes the weights bfloat16 and keeps their float32 values in the optimizer. `"fp8"` also
+    gives 8 bits to the products that gain by it. `moments="bf16"` halves Adam's state.
+    `clip_grad_norm` clips within the step.
 
     >>> model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
     >>> model, optimizer = optimize(model, torch.optim.AdamW(model.parameters()), precision="bf16")
@@ -68,10 +73,11 @@ def optimize(
     wishes = Wishes(precision is not None or casts_its_inputs(inner), moments == "bf16", clip_grad_norm)
     weights = weights_to_cast(model) if precision else []
     changes = [plan_optimizer(each, inner, wishes) for each in optimizers]
-    fuse = plan_fusing(inner, skip, casts_inputs=precision is not None)
+    float8 = precision == "fp8" and can_have_products(inner)
+    fuse = plan_fusing(inner, skip, precision is not None, float8)
     if precision and not optimizers and any(p.requires_grad for p in weights):
         warnings.warn(
-            'with precision="bf16" and no optimizer there are no float32 masters, so training will lose small '
+            f'with precision="{precision}" and no optimizer there are no float32 masters, so training will lose small '
             "updates. Pass the optimizer too.",
             stacklevel=2,
         )
@@ -80,6 +86,8 @@ def optimize(
     notes = [change(exact) for change in changes]
     fuse()
     keep_notes(inner, precision=["The weights are bfloat16."] if precision else [], optimizer=[f"{n}." for n in notes])
+    if precision == "fp8":
+        keep_notes(inner, fp8=[_FEW_TOKENS if float8 else "There are no fp8 products on this device."])
     return model if optimizer is None else (model, optimizer)
 
 
@@ -107,8 +115,8 @@ def _listed(optimizer: Any) -> list[Any]:
 
 
 def _check_options(precision: Any, moments: Any, clip_grad_norm: Any, optimizers: int) -> None:
-    if precision not in (None, "bf16"):
-        raise ValueError(f'precision is {precision!r}, but it must be "bf16" or None.')
+    if precision not in (None, "bf16", "fp8"):
+        raise ValueError(f'precision is {precision!r}, but it must be "bf16", "fp8" or None.')
     if moments not in ("fp32", "bf16"):
         raise ValueError(f'moments is {moments!r}, but it must be "fp32" or "bf16".')
     check_limit(clip_grad_norm)

@@ -1,4 +1,4 @@
-"""Under torch.compile the compiler does the fusing. It is only told to keep as little of an MLP as ours does."""
+"""Under torch.compile the compiler does the fusing. It is told to keep little of an MLP, and given fp8 products."""
 
 import functools
 import inspect
@@ -6,14 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from apex._ops.float8.operations import FLOAT8_LINEARS
+from apex._optimize import float8_rule
+from apex._optimize.patterns.float8 import linear_in_float8
 from apex._optimize.site import Site
+from apex._runtime.gate import PLAIN_TYPES
+from apex._runtime.operands import operand_dtype
+from apex._runtime.precision import HALF_DTYPES, autocast_dtype
 from apex._runtime.torch_private import is_plainly_compiled
 from apex._runtime.torch_private.calls import hook_tables, is_inside_compiled_checkpoint
 
-_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, FLOAT8_LINEARS.forward_operator.operator]
 
 
 def is_mlp(module: nn.Module, site: Site) -> bool:
@@ -32,6 +38,19 @@ def keeping_only_products(forward: Callable[..., Any], module: nn.Module, args: 
     if has_hooks or not (is_plainly_compiled() and torch.is_grad_enabled()):
         return forward(module, *args, **kwargs)
     return checkpoint(functools.partial(forward, module), *args, use_reentrant=False, context_fn=_contexts, **kwargs)
+
+
+def wide_linear(module: nn.Linear, input: Tensor) -> Tensor:
+    """The forward of one that may gain by fp8."""
+    weight = module.weight
+    is_plain = is_plainly_compiled() and type(input) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
+    if (
+        is_plain
+        and float8_rule.has_products(input.device)
+        and operand_dtype(input, autocast_dtype(input)) in HALF_DTYPES
+    ):
+        return linear_in_float8(*float8_rule.gaining_tokens([weight.shape]), input, weight, module.bias)
+    return nn.Linear.forward(module, input)
 
 
 def _contexts() -> Any:

@@ -8,6 +8,7 @@ from torch import nn
 
 from apex import nn as fused
 from apex import normalization
+from apex._optimize.float8_rule import shape_of_linear, why_not
 from apex._optimize.patterns.graph import Finding
 from apex._optimize.patterns.head import find_heads
 from apex._optimize.program import PATTERNS
@@ -18,6 +19,7 @@ _OURS = {
     "add_norm": (fused.AddLayerNorm, fused.AddRMSNorm),
     "mlp": (fused.MLP, fused.GatedMLP),
     "rope": (fused.RotaryEmbedding,),
+    "fp8": (fused.Float8Linear,),
 }
 _NOTES = "_apex_training"  # the model's attribute with the lines about precision and the optimizer
 
@@ -76,6 +78,11 @@ def explanation_of(model: nn.Module) -> Explanation:
             left[path] = (
                 "it is a head that apex.optimize has not seen, or cannot look into. If it is new, call that again"
             )
+    if any("fp8" in site.kinds for site in sites):
+        for path, module in model.named_modules():
+            if (shape := shape_of_linear(module)) and path not in found["fp8"]:
+                why = "a head stays in 16 bits" if module in heads else why_not([shape])
+                left.setdefault(path, why or "it has not been called as a linear layer outside torch.compile")
     if sites and not heads and any(isinstance(module, nn.Embedding) for module in model.modules()):
         notes.append("No head was found. That takes a linear module with an output for each token.")
     if not sites:

@@ -7,6 +7,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from apex._optimize.compiled import is_mlp
+from apex._optimize.float8_rule import is_wide_linear
 from apex._optimize.patterns.head import find_heads, is_stack
 from apex._optimize.program import PATTERNS
 from apex._optimize.site import ATTRIBUTE, Site, site_of
@@ -14,24 +15,25 @@ from apex._optimize.standin import can_be_subclassed, stand_in_for
 from apex._optimize.training.precision import entrances, needs_autocast
 
 
-def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool) -> Callable[[], None]:
+def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool, float8: bool) -> Callable[[], None]:
     """Raises now, or returns what changes the model. What an earlier call skipped stays skipped."""
     skipped_kinds, skipped = _parse(model, [skip] if isinstance(skip, str) else list(skip))
     heads, wanted = find_heads(model), frozenset(PATTERNS) - skipped_kinds
     casting, autocasts = (set(entrances(model)), needs_autocast(model)) if casts_inputs else (set(), False)
-    changes = []
+    in_heads, changes = {part for head in heads for part in head.modules()}, []
     for module in model.modules():
         if module in casting and not _can_stand_in(module):
             raise ValueError(
                 f'precision="bf16" cannot cast the inputs of a {type(module).__name__}. Wrap it in a module.'
             )
         kinds = frozenset() if module in skipped else wanted - ({"head"} if module not in heads else set())
-        old = site_of(module) or Site(kinds, False, False, False)
-        kinds &= old.kinds
-        is_traced = bool(kinds) and ("head" in kinds or _may_hold_patterns(module)) and _can_stand_in(module)
+        old = site_of(module) or Site(kinds - {"fp8"}, False, False, False)
+        kinds &= old.kinds | ({"fp8"} if float8 and old.kinds and module not in in_heads else set())
+        is_wanted = "head" in kinds or ("fp8" in kinds and is_wide_linear(module)) or _may_hold_patterns(module)
+        is_traced = bool(kinds) and is_wanted and _can_stand_in(module)
         site = Site(kinds, is_traced, *((True, autocasts) if module in casting else (old.casts_inputs, old.autocasts)))
         has_methods = is_traced or site.casts_inputs
-        if has_methods or not kinds or site_of(module):
+        if has_methods or not kinds or site_of(module) or (float8 and module in in_heads):
             changes.append((module, site, stand_in_for(type(module)) if has_methods else type(module)))
 
     def apply() -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from apex._optimize.patterns.add_norm import fuse_sums
+from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
 from apex._optimize.patterns.head import defer_logits
 from apex._optimize.patterns.linear import respell_linears
@@ -24,6 +25,7 @@ PATTERNS = {
     "rope": fuse_ropes,
     "add_norm": fuse_sums,
     "qkv": fuse_projections,
+    "fp8": narrow_products,
 }
 
 _MOST_REMEMBERED = 256

@@ -50,8 +50,9 @@ class Site:
         return method(module, *args, **kwargs)
 
     def would_find(self, module: nn.Module, example: Tensor) -> tuple[Finding, ...]:
-        """What a forward pass on this input would have found. Nothing is run or kept."""
-        (route := self._route(is_method=True)).choose(module, type(module).forward, (example,), {})
+        """What a forward pass on this input would have found, but for fp8. Nothing is run or kept."""
+        route = Route(self.kinds - {"fp8"}, functools.partial(_admit, self.kinds), True)
+        route.choose(module, type(module).forward, (example,), {})
         return route.latest.findings
 
     def _route(self, is_method: bool) -> Route:

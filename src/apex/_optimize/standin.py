@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from apex._optimize.compiled import keeping_only_products
+from apex._optimize.compiled import keeping_only_products, wide_linear
 from apex._optimize.site import site_of
 from apex._optimize.tracing.bytecode import lines_of
 from apex._optimize.training.precision import call_in_bfloat16
@@ -84,6 +84,8 @@ def _method(kind: type[nn.Module], name: str) -> Any:
             return site.call(module, name, plain, args, kwargs)
         if site.is_mlp and name == "forward":
             return keeping_only_products(plain, module, args, kwargs)
+        if plain is nn.Linear.forward and "fp8" in site.kinds:
+            return wide_linear(module, *args, **kwargs)  # type: ignore[arg-type]
         return plain(module, *args, **kwargs)
 
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

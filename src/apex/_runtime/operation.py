@@ -68,6 +68,8 @@ class Operation:
     has_operators: ClassVar[bool] = True
     # Whether its passes on the kernels are fit to be a `Script`. Its `route` then serves only the tensors it is for.
     is_replayed: ClassVar[bool] = False
+    # How far the doctor lets float32 results lie from the twin's in float64, of the norm. They err by about 1e-6.
+    tolerance: ClassVar[float] = 1e-4
 
     # Arguments made of `x`, which is (rows, width) with at least 4 rows and a width that is a multiple of 8.
     example: Callable[[Tensor], tuple[Any, ...]]
@@ -112,7 +114,6 @@ class Operation:
     def __init__(self) -> None:
         self._route_for = remembered(self._lasting_route)
         self._apply = bare_apply(self._autograd_function())
-        self._plain_forward = self.forward
         if self.is_replayed:
             self.forward, self.backward = replayed(self.forward), replayed(self.backward)
         self._all_wanted = ((True,) * self.differentiable,) if self.differentiable > 1 else ()
@@ -173,17 +174,18 @@ class Operation:
         tensors, options = given[: self.tensors], tuple(self.check(*given))
         path = self._path(tensors, (*tensors, *options))
         has_lazy_zeros = is_plain_eager() and any(tensor is not None and is_lazy_zero(tensor) for tensor in tensors)
-        forward = self._for_signature(self._plain_forward, tensors) if path is _KERNEL else None
+        forward = self._for_signature(self.forward, tensors) if path is _KERNEL else None
         return Route(path, options, self.exposes_last(*options), has_lazy_zeros, forward)
 
     def _for_signature(self, function: Callable[..., Results], arguments: Sequence[Any]) -> Callable[..., Results]:
         return Script(function, arguments).run if self.is_replayed else function
 
-    def _backward_finder(self, function: Any) -> Callable[[tuple[Any, ...]], Any]:
-        """What gives `function` for a call's arguments, or None if the kernels cannot read its gradients."""
+    def _backward_finder(self, name: str) -> Callable[[tuple[Any, ...]], Any]:
+        """What gives that pass for a call's arguments, or None if the kernels cannot read its gradients."""
 
         def find(arguments: tuple[Any, ...]) -> Any:
-            return self._for_signature(function, arguments) if _are_just_memory(arguments[: self.flowing]) else None
+            is_readable = _are_just_memory(arguments[: self.flowing])
+            return self._for_signature(getattr(self, name), arguments) if is_readable else None
 
         return remembered(lambda *arguments: find(arguments)).of if self.is_replayed else find
 
@@ -225,7 +227,7 @@ class Operation:
         """Its methods spell out the usual case, on the kernels, since each call of a function would show."""
         shown, flowing, count = self.shown, self.flowing, self.differentiable
         nothing = (None,) * (self.tensors - count + 1)
-        find_backward, find_once = map(self._backward_finder, (self.backward, self.backward_once))
+        find_backward, find_once = map(self._backward_finder, ("backward", "backward_once"))
 
         def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
             tensors, route = arguments[:-1], arguments[-1]

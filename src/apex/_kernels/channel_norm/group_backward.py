@@ -5,6 +5,8 @@ they are dbias and dweight. Weighted and averaged over a group they are the offs
 dx = rstd·(dz·weight − offset − x̂·slope).
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -185,7 +187,7 @@ def backward(
     channels_last: bool,
     eps: float,
     silu: bool,
-    wanted: tuple[bool, ...],
+    wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """Those of dx, dweight and dbias that are `wanted`. `dy` is laid out like `x`."""
     device, samples, (tiles, whole, block) = x.device, x.shape[0], plan_for(x.shape, groups, channels_last, x.device)

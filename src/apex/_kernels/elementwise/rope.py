@@ -158,7 +158,7 @@ def _rotate(
 def rope(
     kind: str,
     transposed: bool,
-    image_size: tuple[int, int],
+    image_size: Sequence[int],
     adjoint: bool,
     x: torch.Tensor,
     *given: torch.Tensor | None,

@@ -4,6 +4,8 @@ A persistent grid strides over the tiles. Each program sums its share of the wei
 second kernel adds the shares in a fixed order, so results repeat bit for bit.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -171,8 +173,8 @@ def backward(
     heads_dim: int,
     eps: float,
     one_plus: bool,
-    q_order: tuple[int, ...],
-    k_order: tuple[int, ...],
+    q_order: Sequence[int],
+    k_order: Sequence[int],
     weights_wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
     """The gradients of q, k and their weights. Without `k_grad`, k and its weight are left out."""

@@ -1,5 +1,7 @@
 """Rotary embedding: the forward pass. Without a norm it is linear, and its adjoint is the backward pass."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -122,8 +124,8 @@ def rotate(
     heads_dim: int,
     eps: float | None,
     one_plus: bool,
-    q_order: tuple[int, ...],
-    k_order: tuple[int, ...],
+    q_order: Sequence[int],
+    k_order: Sequence[int],
     q_dtype: torch.dtype,
     k_dtype: torch.dtype,
     adjoint: bool,

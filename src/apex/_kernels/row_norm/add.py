@@ -1,6 +1,7 @@
 """total = residual + dropout(x + x_bias), and the norm of total: one pass each way, over rows that fit in registers."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -193,7 +194,7 @@ def forward(
     bias: torch.Tensor | None,
     x_bias: torch.Tensor | None,
     seed: torch.Tensor | None,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     eps: float,
     centred: bool,
     one_plus: bool,
@@ -223,12 +224,12 @@ def backward(
     seed: torch.Tensor | None,
     means: torch.Tensor | None,
     rstds: torch.Tensor,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     one_plus: bool,
     dropout: float,
     x_dtype: torch.dtype,
     residual_dtype: torch.dtype | None,
-    wanted: tuple[bool, ...],
+    wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...]:
     """The gradient of x, and those that are `wanted` of the residual (the same tensor, if equal) and the parameters."""
     device, width = total.device, math.prod(shape)

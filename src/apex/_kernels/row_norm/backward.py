@@ -5,6 +5,7 @@ second kernel adds the shares in a fixed order, so results repeat bit for bit.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -213,7 +214,7 @@ def backward(
     bias: torch.Tensor | None,
     means: torch.Tensor | None,
     rstds: torch.Tensor,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     least_gain: float | None,
     centred: bool,
     one_plus: bool,

@@ -1,6 +1,7 @@
 """Layer norm and RMS norm over the rows of a tensor: the forward pass."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -206,7 +207,7 @@ def forward(
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     eps: float,
     centred: bool,
     one_plus: bool,

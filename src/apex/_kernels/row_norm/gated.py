@@ -5,6 +5,7 @@ so that it needs only that group's part of the weight.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -176,7 +177,7 @@ def forward(
     x: torch.Tensor,
     gate: torch.Tensor | None,
     weight: torch.Tensor | None,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     width: int,
     eps: float,
     one_plus: bool,
@@ -201,7 +202,7 @@ def backward(
     gate: torch.Tensor | None,
     weight: torch.Tensor | None,
     rstds: torch.Tensor,
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     width: int,
     one_plus: bool,
     gate_first: bool,

@@ -120,7 +120,7 @@ def check_per_channel(x: Tensor, **tensors: Tensor | None) -> None:
             raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but the input has {x.shape[1]} channels.")
 
 
-def _dense(x: Tensor, weight: Any, bias: Any, channels_last: bool) -> tuple[Any, ...]:
+def _dense(x: Tensor, weight: Any, bias: Any, channels_last: bool) -> tuple[Tensor, Any, Any]:
     """A hook that offloads a saved x may hand it back contiguous."""
     if not channels_last:
         x = x.contiguous()

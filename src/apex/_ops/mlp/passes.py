@@ -24,7 +24,7 @@ def forward(
     transposed: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, and the one or two matrices of pre-activations."""
-    rows = _as_rows(x)
+    rows = as_rows(x)
     first = project(rows, up, up_bias, transposed) if gate is None else project(rows, gate, gate_bias, transposed)
     second = project(rows, up, up_bias, transposed) if form == "separate" else None
     y = project(between.forward(first, second, form, activation), down, down_bias, transposed)
@@ -50,7 +50,7 @@ def backward(
     """The `wanted` gradients of x, the three weights and the three biases. Those of the biases share their memory."""
     wants_x, wants_gate, wants_up, wants_down, wants_gate_bias, wants_up_bias, wants_down_bias = wanted
     # A hook may have given back what was kept at other strides.
-    dy, first, second = _as_rows(dy), first.contiguous(), None if second is None else second.contiguous()
+    dy, first, second = as_rows(dy), first.contiguous(), None if second is None else second.contiguous()
     if not (wants_x or wants_gate or wants_up or wants_gate_bias or wants_up_bias):
         hidden = between.forward(first, second, form, activation) if wants_down else None
         ddown = None if hidden is None else _weight_gradient(hidden, dy, down, transposed)
@@ -72,7 +72,7 @@ def backward(
             dx.addmm_(dsecond, up.t() if transposed else up)
         dx = dx if x.dim() == 2 else dx.view(x.shape)
     of_up, up_sums = (dfirst, first_sums) if gate is None else (dsecond, second_sums)
-    rows = _as_rows(x) if wants_gate or wants_up else x
+    rows = as_rows(x) if wants_gate or wants_up else x
     dgate = _weight_gradient(rows, dfirst, weight, transposed) if wants_gate else None
     dup = _weight_gradient(rows, of_up, up, transposed) if wants_up else None
     return (
@@ -98,5 +98,5 @@ def _weight_gradient(x: Tensor, dy: Tensor, weight: Tensor, transposed: bool) ->
     return gradient.t() if by_column else gradient
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if tensor.dim() == 2 else tensor.contiguous().view(-1, tensor.shape[-1])

@@ -104,19 +104,21 @@ class Rotary(Operation):
             if k_grad is None:
                 return None, None, None, None
             # The kernels can do without their second tensor, so k goes first.
-            options: Any = (interleaved, heads_dim, eps, one_plus, k_order, k_order, k_dtype, k_dtype, output_dtype)
+            of_k = (interleaved, heads_dim, eps, one_plus, k_order, k_order, k_dtype, k_dtype, output_dtype)
             wanted = (wanted[1], False, wanted[3], False)
-            alone: tuple[Any, ...] = (k_grad, None, k, None, k_weight, None, cos, sin, *options, wanted)
+            alone: tuple[Any, ...] = (k_grad, None, k, None, k_weight, None, cos, sin, *of_k, wanted)
             dk, _, dweight, _ = self.backward(*alone)
             return None, dk, None, dweight
-        options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
         if eps is None:
             from apex._kernels.rotary.forward import rotate
 
+            options = (interleaved, heads_dim, eps, one_plus, q_order, k_order)
             return *rotate(q_grad, k_grad, None, None, cos, sin, *options, q_dtype, k_dtype, True), None, None
         import apex._kernels.rotary.backward as kernels
 
-        return kernels.backward(q_grad, k_grad, q, k, q_weight, k_weight, cos, sin, *options, wanted[2:])
+        assert q is not None
+        tensors = q_grad, k_grad, q, k, q_weight, k_weight, cos, sin
+        return kernels.backward(*tensors, interleaved, heads_dim, eps, one_plus, q_order, k_order, tuple(wanted[2:]))
 
     def backward_shapes(self, q_grad: Tensor | None, k_grad: Tensor | None, *others: Any) -> Results:
         weights, settings, wanted = others[2:4], Settings(*others[6:-1]), others[-1]

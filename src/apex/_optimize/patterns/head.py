@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
+from apex._optimize.float8_rule import shape_of_linear
 from apex._optimize.logits import lazy_logits
 from apex._optimize.patterns.graph import Finding, add_call, nodes_named, put_in_place
 from apex._optimize.patterns.linear import linear_at
@@ -22,7 +23,7 @@ def find_heads(model: nn.Module) -> set[nn.Module]:
     modules = list(model.modules())
     tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
     inside_blocks = {inner for module in modules if is_stack(module) for inner in module.modules()}
-    layers = [m for m in modules if _rows_of(m) and m not in inside_blocks and not isinstance(m, nn.Embedding)]
+    layers = [m for m in modules if _rows_of(m) and m not in inside_blocks]
     found = {layer for layer in layers if _rows_of(layer) == max(tables, default=0)}
     found.update(last for last in layers[-1:] if any(0 <= _rows_of(last) - rows < _MOST_PADDING for rows in tables))
     for module in modules:
@@ -39,8 +40,7 @@ def is_stack(module: nn.Module) -> bool:
 
 
 def _rows_of(module: nn.Module) -> int:
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return 0 if weight is None or nn.parameter.is_lazy(weight) or weight.dim() != 2 else len(weight)
+    return (shape_of_linear(module) or (0,))[0]
 
 
 def defer_logits(graph: Graph) -> Iterator[Finding]:

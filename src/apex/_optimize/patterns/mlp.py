@@ -1,13 +1,13 @@
 """An activation, gated or not, between linear layers."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from apex._ops.mlp import hidden_of
+from apex._ops.mlp import MLP, hidden_of
 from apex._optimize.patterns.graph import (
     Finding,
     Region,
@@ -23,7 +23,6 @@ from apex._optimize.patterns.graph import (
 )
 from apex._optimize.patterns.linear import Linear, linear_at
 from apex._optimize.tracing.operators import ARITHMETIC, CURVES
-from apex.nn.functional import gated_mlp, joined_gated_mlp, mlp
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 _CUTS = frozenset({"chunk", "split", "__getitem__", "contiguous"})
@@ -54,9 +53,9 @@ def _fuse_ending_at(last: Node) -> Finding | None:
     for activation, (form, first, second) in itertools.product(_ACTIVATIONS, _forms(region)):
         if region.computes(hidden_of, first, second, form, activation):
             finding = Finding("mlp", owner_of([*region.nodes, *region.leaves, last]))
-            function, tensors, options = _call(form, linear_at(first), linear_at(second), down)
-            fused = add_call(last, function, *tensors, activation=activation, transposed=down.transposed, **options)
-            put_in_place(last, fused, FUSED_MLP)
+            options = {"down_bias": down.bias, "form": form, "activation": activation, "transposed": down.transposed}
+            tensors = _tensors(form, linear_at(first), linear_at(second), down)
+            put_in_place(last, add_call(last, fused_mlp, *tensors, **options), FUSED_MLP)
             return finding
     return None
 
@@ -87,11 +86,12 @@ def _forms(region: Region) -> list[tuple[str, Node, Any]]:
     return [("gate_first", first, None), ("up_first", first, None)] if is_halved else []
 
 
-def _call(form: str, first: Any, second: Any, down: Linear) -> tuple[Callable[..., Tensor], Any, dict[str, Any]]:
-    options: dict[str, Any] = {"down_bias": down.bias}
-    if form == "plain":
-        return mlp, (first.input, first.weight, first.bias, down.weight), options
-    if form == "separate":
-        return gated_mlp, (first.input, first.weight, second.weight, down.weight, first.bias, second.bias), options
-    options["gate_first"] = form == "gate_first"
-    return joined_gated_mlp, (first.input, first.weight, down.weight, first.bias), options
+def _tensors(form: str, first: Any, second: Any, down: Linear) -> tuple[Any, ...]:
+    gate, up = (None, first) if form == "plain" else (first, second)
+    weights, biases = zip(*[(None, None) if layer is None else (layer.weight, layer.bias) for layer in (gate, up)])
+    return first.input, *weights, down.weight, *biases
+
+
+def fused_mlp(*tensors: Any, down_bias: Tensor | None, form: str, activation: str, transposed: bool) -> Tensor:
+    """The tensors are x, the weights of gate, up and down, and the biases of gate and up."""
+    return MLP(*tensors, down_bias, form, activation, transposed)

@@ -25,7 +25,7 @@ _SHARED = frozenset({"unsqueeze", "__getitem__", "to"})  # repeated ones are rec
 class Recorder(TorchFunctionMode):
     """The graph takes the call's tensors, the module's tensors and one more argument that patterns may use.
 
-    A node's `meta` has its "tensor" or its "size". An operation has its "name" and the path of its "owner" too.
+    A node's `meta` has its "tensor" or its "size". An operation has its "name" too, and like a weight its "owner".
     """
 
     def __init__(self, reach: Reach, observer: Observer, scope: Scope, ambience: Ambience, paths: dict[Any, str]):
@@ -169,7 +169,7 @@ class Recorder(TorchFunctionMode):
         if type(tensor) not in TENSORS or tensor.layout is not torch.strided:
             raise Refusal(f"has a weight of type {type(tensor).__name__}")
         node = self._item(self._state, len(self.used_places), Meta(tuple(tensor.shape), tensor.dtype, tensor.device))
-        node.meta["is_state"] = True
+        node.meta.update(is_state=True, owner=self._observer.current_path(self._paths))
         self.used_places.append(place)
         self._nodes[id(tensor)] = tensor, node
         return node

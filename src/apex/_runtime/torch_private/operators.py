@@ -9,6 +9,7 @@ from apex._runtime.torch_private.lookup import find
 fused_lstm_cell = find("ops.aten._thnn_fused_lstm_cell.default")
 fused_weight_norm = find("_weight_norm")
 fused_adam, fused_adamw = find("_fused_adam_"), find("_fused_adamw_")
+scaled_mm = find("_scaled_mm")
 _addmm_activation = find("_addmm_activation")
 _flash_forward = find("ops.aten._flash_attention_forward.default")
 _flash_backward = find("ops.aten._flash_attention_backward.default")

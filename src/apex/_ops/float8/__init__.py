@@ -1,0 +1,1 @@
+"""Linear layers and MLPs whose products take 8-bit floats."""
