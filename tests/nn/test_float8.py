@@ -13,7 +13,7 @@ from apex._ops.float8 import casts, memory
 from apex._ops.float8.products import Format
 from apex.nn import Float8Linear
 from apex.nn.functional import float8_linear
-from support import no_host_sync, saved_tensors
+from support import assert_close, no_host_sync, saved_tensors
 from support.float8 import E4M3, E5M2, assert_same_sums, distance, nearest
 
 each_scaling = pytest.mark.parametrize("scaling", ["tensor", "row"])
@@ -59,16 +59,38 @@ def test_against_the_formula(device, sizes, dtype, scaling, is_strided):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_kernels_round_every_bfloat16_as_pytorch_does(kernel_device, format):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_kernels_round_every_bfloat16_as_pytorch_does(kernel_device, format, dtype):
     from apex._kernels.float8 import casts as kernels
 
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).float()
     x = every.where(every.abs() <= torch.finfo(format.dtype).max, 0.0).view(512, 128)
     guess, wanted = (torch.zeros(1, dtype=torch.int32, device=kernel_device), 0), (True, True, False)
-    plain, scale, turned, *_ = kernels.cast_by_tensor([x.to(kernel_device)], 0, format, wanted, guess, memory.NO_CAST)
+    plain, scale, turned, *_ = kernels.cast_by_tensor(
+        [x.to(kernel_device, dtype)], 0, format, wanted, guess, memory.NO_CAST
+    )
     assert scale.item() == 1 == casts.rounded(x, format, False).scale.item()
     assert torch.equal(plain.cpu().float(), x.to(format.dtype).float())
     assert torch.equal(turned.cpu().float(), plain.cpu().float().T)
+
+
+@pytest.mark.parametrize("form", ["plain", "gate_first"])
+@pytest.mark.parametrize("wanted", [(True, True, False), (True, True, True), (False, True, False)])
+def test_the_pass_between_an_mlps_products_gives_its_twins_bytes(kernel_device, form, wanted):
+    """With ReLU both compute the same float32 values, so every byte must agree, in each compiled form."""
+    from apex._kernels.float8 import casts as kernels
+
+    dh, first = (torch.randn(70, n).to(kernel_device, torch.bfloat16) for n in (80, 80 if form == "plain" else 160))
+    found = []
+    for side in kernels, casts:
+        guess = torch.zeros(1, dtype=torch.int32, device=kernel_device), 0
+        hidden, scale = side.cast_hidden(first, form, "relu", FORMATS[0], guess)
+        turned, cast = side.cast_before_hidden(dh, first, form, "relu", E4M3, scale, FORMATS[1], wanted, guess)
+        found.append([None if t is None else t.float() for t in (hidden, scale, turned, *cast)])
+    for got, want in zip(*found, strict=True):
+        assert (got is None) == (want is None)
+        if want is not None:
+            assert_close(got, want)
 
 
 @each_scaling

@@ -196,7 +196,7 @@ def test_integers_and_another_device_are_refused():
 
 
 def test_only_a_shape_that_keeps_coming_is_recorded(kernel_device):
-    from apex._kernels.launch import replay
+    from apex._runtime import replay
 
     layer = make_layer(4, kernel_device, momentum=None, eps=0.125)
     with replay_after(2), mock.patch.object(replay, "_record", wraps=replay._record) as record:

@@ -8,7 +8,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ class _Recording(threading.local):
 recording = _Recording()
 
 
+class _Recorded(NamedTuple):
+    steps: list[Step]
+    pick_results: Callable[[list[Any]], Any]
+    has_operators: bool  # besides allocations
+
+
 class Script:
     """A function, for arguments of one signature. Its course must not depend on the values in its tensors.
 
@@ -44,30 +50,31 @@ class Script:
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._function, self._calls = function, 0
-        self._recorded: tuple[list[Step], Callable[[list[Any]], Any]] | None = None
-        first = next(place for place, argument in enumerate(arguments) if isinstance(argument, Tensor))
-        self.run: Callable[..., Any] = self._run
-        if autocast_dtype(arguments[first]) is not None:
-            self.run = functools.partial(self._run_without_autocast, first)
+        self._recorded: _Recorded | None = None
+        first = next(argument for argument in arguments if isinstance(argument, Tensor))
+        self._pause, self._is_cast = autocast_off(first), autocast_dtype(first) is not None
 
-    def _run_without_autocast(self, first: int, *arguments: Any) -> Any:
-        with autocast_off(arguments[first]):
-            return self._run(*arguments)
-
-    def _run(self, *arguments: Any) -> Any:
-        if dispatch_modes():  # selective checkpointing must see the same operators each time
-            return self._function(*arguments)
-        if self._recorded is None:
-            self._calls += 1
-            if self._calls <= PLAIN_CALLS:
-                return self._function(*arguments)
-            results, self._recorded = _record(self._function, arguments)
-            return results
-        steps, pick_results = self._recorded
+    def run(self, *arguments: Any) -> Any:
+        if self._recorded is None or dispatch_modes():  # selective checkpointing must see the same operators each time
+            with self._pause:
+                return self._run_or_record(arguments)
+        steps, pick_results, has_operators = self._recorded
         table = [*arguments, None]
-        for step in steps:
-            step(table)
+        if has_operators and self._is_cast:
+            with self._pause:
+                for step in steps:
+                    step(table)
+        else:
+            for step in steps:
+                step(table)
         return pick_results(table)
+
+    def _run_or_record(self, arguments: Sequence[Any]) -> Any:
+        self._calls += 1
+        if self._calls <= PLAIN_CALLS or dispatch_modes():
+            return self._function(*arguments)
+        results, self._recorded = _record(self._function, arguments)
+        return results
 
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +95,7 @@ def filled(template: list[Any], links: Links, table: list[Any]) -> list[Any]:
     return arguments
 
 
-def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, _Recorded]:
     # New objects, so that a tensor given twice is still two arguments.
     given = [a.detach() if isinstance(a, Tensor) else a for a in arguments]
     recorder = recording.recorder = Recorder(given)
@@ -100,8 +107,8 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any
     each = (results,) if (is_single := isinstance(results, Tensor)) else results
     slots = list(map(recorder.slot_of, each))
     each = tuple([arguments[slot] if slot < len(given) else result for slot, result in zip(slots, each)])
-    steps = list(recorder.steps_keeping(slots))
-    return (each[0], (steps, operator.itemgetter(*slots))) if is_single else (each, (steps, picker(slots)))
+    pick = operator.itemgetter(*slots) if is_single else picker(slots)
+    return each[0] if is_single else each, _Recorded(list(recorder.steps_keeping(slots)), pick, recorder.has_operators)
 
 
 class Recorder(TorchFunctionMode):
@@ -115,7 +122,7 @@ class Recorder(TorchFunctionMode):
         self._steps: list[Step] = []
         self._last_uses: dict[int, int] = {}  # of the slots whose memory is not an argument's
         self._last_result = 0
-        self._is_launching = False
+        self._is_launching = self.has_operators = False
 
     def slot_of(self, tensor: Tensor | None) -> int:
         if tensor is not None and tensor not in self._slots:
@@ -136,6 +143,7 @@ class Recorder(TorchFunctionMode):
                     self._last_uses[self._size] = self._last_result = len(self._steps)
                 self._slots[tensor], self._size = self._size, self._size + 1
             self._steps.append(appending_empty(result) if func in _ALLOCATORS else step)
+            self.has_operators |= func not in _ALLOCATORS
         return result
 
     def launch(self, arguments: Sequence[Any], launch: Callable[[list[Any], Links], Step]) -> None:

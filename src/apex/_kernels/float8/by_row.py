@@ -73,7 +73,7 @@ def _cast_by_row(
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
-    TYPE: tl.constexpr,
+    INSTRUCTION: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -85,10 +85,12 @@ def _cast_by_row(
     if plain is not None:
         is_first = tl.program_id(0) % tl.cdiv(columns, BLOCK) == 0
         by_row = _factors(sizes + columns, plain_scales, tile[1], rows, is_first, LARGEST)[:, None]
-        store_plain(bytes_at(plain, 0), shape[1], tile, shape, rounded(values * by_row, MANTISSA, BIAS, TYPE))
+        store_plain(bytes_at(plain, 0), shape[1], tile, shape, rounded(values * by_row, MANTISSA, BIAS, INSTRUCTION))
     if turned is not None:
         by_column = _factors(sizes, turned_scales, tile[2], columns, tile[0] == 0, LARGEST)[None, :]
-        store_turned(bytes_at(turned, 0), padded(rows), tile, shape, rounded(values * by_column, MANTISSA, BIAS, TYPE))
+        store_turned(
+            bytes_at(turned, 0), padded(rows), tile, shape, rounded(values * by_column, MANTISSA, BIAS, INSTRUCTION)
+        )
 
 
 def cast_by_row(source: Tensor, dtype: torch.dtype, wanted: tuple[bool, bool, bool]) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ from apex._kernels.float8.tiles import (
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
 
-TILING = Tiling(64, 128, 4, 4, 1)
+TILING = Tiling(64, 128, 8, 3, 1)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def _cast_by_tensor(
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
-    TYPE: tl.constexpr,
+    INSTRUCTION: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -92,7 +92,7 @@ def _cast_by_tensor(
             tile = tile_at(index, shape[1], ROWS, BLOCK)
             values = load_tile(source, shape[1], tile, shape).to(tl.float32)
             size = tl.maximum(size, tl.max(sizes_of(values)))
-            codes = rounded(values * factor, MANTISSA, BIAS, TYPE)
+            codes = rounded(values * factor, MANTISSA, BIAS, INSTRUCTION)
             if _differs(codes, plain, top * columns + left, columns, tile, shape, COMPARES):
                 if plain is not None:
                     store_plain(bytes_at(plain, top * columns + left), columns, tile, shape, codes)

@@ -25,7 +25,7 @@ from apex._kernels.float8.tiles import (
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher
 
-FORWARD, BACKWARD = Tiling(16, 256, 4, 8, 1), Tiling(64, 64, 8, 3, 1)
+FORWARD, BACKWARD = Tiling(16, 256, 8, 6, 1), Tiling(64, 64, 8, 2, 1)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _cast_hidden(
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
-    TYPE: tl.constexpr,
+    INSTRUCTION: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -68,7 +68,7 @@ def _cast_hidden(
         a, b = _halves(first, tile, shape, HALVES)
         hidden = between(a, b, 0.0, ACTIVATION, FORM)[0]
         size = tl.maximum(size, tl.max(sizes_of(hidden)))
-        store_plain(bytes_at(plain, 0), shape[1], tile, shape, rounded(hidden * factor, MANTISSA, BIAS, TYPE))
+        store_plain(bytes_at(plain, 0), shape[1], tile, shape, rounded(hidden * factor, MANTISSA, BIAS, INSTRUCTION))
     guessing.end(notes, size, is_second)
 
 
@@ -95,11 +95,11 @@ def _cast_before_hidden(
     HALVES: tl.constexpr,
     HIDDEN_MANTISSA: tl.constexpr,
     HIDDEN_BIAS: tl.constexpr,
-    HIDDEN_TYPE: tl.constexpr,
+    HIDDEN_INSTRUCTION: tl.constexpr,
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
-    TYPE: tl.constexpr,
+    INSTRUCTION: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -117,10 +117,10 @@ def _cast_before_hidden(
         sizes = sizes_of(found[1]) if HALVES == 1 else tl.maximum(sizes_of(found[1]), sizes_of(found[2]))
         size = tl.maximum(size, tl.max(sizes))
         if hidden_turned is not None:
-            hidden = rounded(found[0] * hidden_factor, HIDDEN_MANTISSA, HIDDEN_BIAS, HIDDEN_TYPE)
+            hidden = rounded(found[0] * hidden_factor, HIDDEN_MANTISSA, HIDDEN_BIAS, HIDDEN_INSTRUCTION)
             store_turned(bytes_at(hidden_turned, 0), pitch, tile, shape, hidden)
         for half in tl.static_range(HALVES):
-            codes, left = rounded(found[1 + half] * factor, MANTISSA, BIAS, TYPE), half * shape[1]
+            codes, left = rounded(found[1 + half] * factor, MANTISSA, BIAS, INSTRUCTION), half * shape[1]
             if plain is not None:
                 store_plain(bytes_at(plain, left), HALVES * shape[1], tile, shape, codes)
             if turned is not None:
@@ -158,7 +158,9 @@ def cast_before_hidden(
     (rows, width), tiles = dh.shape, BACKWARD.tiles(*dh.shape)
     plain, turned, shares = empty_results(first, (rows, first.shape[1]), format[0], wanted, BACKWARD)
     hidden: Any = hidden_dtype and empty_results(first, (rows, width), hidden_dtype, (False, True), BACKWARD)[1]
-    of_hidden = {f"HIDDEN_{name}": format_of(hidden_dtype or format[0])[name] for name in ("MANTISSA", "BIAS", "TYPE")}
+    of_hidden = {
+        f"HIDDEN_{name}": format_of(hidden_dtype or format[0])[name] for name in ("MANTISSA", "BIAS", "INSTRUCTION")
+    }
     arguments = dh, first, hidden_scale, *map(as_bytes, (hidden, plain, turned)), shares, tiles, rows, width
     constants = _constants(form, activation) | of_hidden
     scale = guessing.launch_twice(_cast_before_hidden, arguments, tiles, BACKWARD, format, guess, None, **constants)

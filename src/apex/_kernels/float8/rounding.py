@@ -9,11 +9,18 @@ import triton
 import triton.language as tl
 
 _FIELDS = {
-    torch.float8_e4m3fn: (3, 7, tl.float8e4nv),
-    torch.float8_e5m2: (2, 15, tl.float8e5),
+    torch.float8_e4m3fn: (3, 7, "e4m3"),
+    torch.float8_e5m2: (2, 15, "e5m2"),
     torch.float8_e4m3fnuz: (3, 8, None),
     torch.float8_e5m2fnuz: (2, 16, None),
 }
+# Not Triton's own conversion: ptxas before 13 reads its 16-bit results too early if they are both stored and turned.
+_CONVERSION = """{{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.{0}x2.f32 low, $2, $1;
+    cvt.rn.satfinite.{0}x2.f32 high, $4, $3;
+    mov.b32 $0, {{low, high}};
+}}"""
 INFINITE = tl.constexpr(0x7F800000)
 
 
@@ -39,10 +46,10 @@ def scale_for(size: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded(values: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """The bytes of the nearest values. Without a TYPE, which the device must be able to convert to, by arithmetic."""
-    if TYPE is not None:
-        codes = values.to(TYPE).to(tl.uint8, bitcast=True)
+def rounded(values: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, INSTRUCTION: tl.constexpr) -> tl.tensor:
+    """The bytes of the nearest values: by the device's instruction, or without one by arithmetic."""
+    if INSTRUCTION is not None:
+        codes = tl.inline_asm_elementwise(INSTRUCTION, "=r,f,f,f,f", [values], tl.uint8, True, 4)
     else:
         size, DROPPED = sizes_of(values), 23 - MANTISSA
         normal = (size - ((127 - BIAS) << 23) + (1 << DROPPED - 1) - 1 + (size >> DROPPED & 1)) >> DROPPED
@@ -59,11 +66,16 @@ def format_of(dtype: torch.dtype) -> dict[str, Any]:
     """The constants that describe `dtype` to a kernel."""
     mantissa, bias, kind = _FIELDS[dtype]
     target = triton.runtime.driver.active.get_current_target() if isinstance(rounded, triton.JITFunction) else None
-    converts = target is not None and target.backend == "cuda" and target.arch >= 89
+    converts = kind is not None and target is not None and target.backend == "cuda" and target.arch >= 89
     (largest,) = struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))
-    return {"LARGEST": largest, "MANTISSA": mantissa, "BIAS": bias, "TYPE": kind if converts else None}
+    return {
+        "LARGEST": largest,
+        "MANTISSA": mantissa,
+        "BIAS": bias,
+        "INSTRUCTION": _CONVERSION.format(kind) if converts else None,
+    }
 
 
 def as_bytes(matrix: torch.Tensor | None) -> torch.Tensor | None:
     """Triton refuses a pointer to a type that the device cannot convert to."""
-    return matrix if matrix is None or format_of(matrix.dtype)["TYPE"] else matrix.view(torch.uint8)
+    return matrix if matrix is None or format_of(matrix.dtype)["INSTRUCTION"] else matrix.view(torch.uint8)
