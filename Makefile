@@ -16,8 +16,8 @@ PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
 RESULTS := benchmarks/results
 MODELS := llama-1b llama-8b-quarter qwen3-0.6b gpt2 bert-large
-RECIPES := apex apex+blocks bf16+blocks bf16+compile
-MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
+RECIPES := apex apex+fp8 apex+blocks bf16+blocks bf16+compile bf16+ao+blocks
+MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_float8 ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
 
 .PHONY: demo test test-clients lint bench bench-clients
 
@@ -66,7 +66,7 @@ $(STAMPS)/demo $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $
 # The peers, in releases that suit the PyTorch that is there.
 $(STAMPS)/bench: $(STAMPS)/demo
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make bench needs a GPU, and PyTorch finds none.')"
-	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel transformers \
+	$(PYTHON) -m pip install $(PINS) matplotlib torchvision torchaudio liger-kernel torchao transformers \
 		"torch==$$($(PYTHON) -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	touch $@
 

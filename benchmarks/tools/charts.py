@@ -1,6 +1,7 @@
 """Draws the charts of docs/benchmarks.md: python -m benchmarks.tools.charts FOLDER
 
-FOLDER holds speed.json, steps.json and widths.json, as `make bench` leaves them, and receives the images.
+FOLDER receives an image for each that it holds of speed.json, steps.json and widths.json, as `make bench` leaves them,
+and of float8.json, from benchmarks.training.float8_training.
 """
 
 import json
@@ -89,12 +90,30 @@ def norm_widths(table):
     return figure
 
 
+def float8_curves(runs):
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    base = runs[0]["validation"]
+    for run, (_, colour, marker) in zip(runs, STYLES.values()):
+        curve, style = run["validation"], {"color": colour, "marker": marker, "markersize": 4}
+        left.plot(list(map(int, curve)), curve.values(), label=f"{run['precision']}, seed {run['seed']}", **style)
+        right.plot(list(map(int, curve)), [100 * (curve[step] / base[step] - 1) for step in curve], **style)
+    left.set(xlabel="step", ylabel="validation loss, nats a byte")
+    right.set(xlabel="step", ylabel="% above bf16 with seed 0")
+    left.legend(frameon=False)
+    return figure
+
+
 def main(folder):
-    speed, steps, widths = (json.loads((folder / f"{name}.json").read_text()) for name in ("speed", "steps", "widths"))
     nvidia = json.loads((Path(__file__).parents[1] / "h100-nvidia-apex.json").read_text())
-    whole_steps(steps).savefig(folder / "whole_steps.png", dpi=100)
-    operations(speed["cases"], nvidia["cases"]).savefig(folder / "operations.png", dpi=100)
-    norm_widths(widths).savefig(folder / "norm_widths.png", dpi=100)
+    charts = {
+        "steps": ("whole_steps", whole_steps),
+        "speed": ("operations", lambda speed: operations(speed["cases"], nvidia["cases"])),
+        "widths": ("norm_widths", norm_widths),
+        "float8": ("float8_curves", float8_curves),
+    }
+    for name, (image, draw) in charts.items():
+        if (source := folder / f"{name}.json").exists():
+            draw(json.loads(source.read_text())).savefig(folder / f"{image}.png", dpi=100)
 
 
 if __name__ == "__main__":
