@@ -81,6 +81,7 @@ def test_in_float8(device, name, monkeypatch):
     assert distance(*[torch.cat([grad.flatten() for grad in side.values()]) for side in (grads, wanted)]) < 0.25
     assert_fused(ours, name)
     assert len(fused(ours)["fp8"]) >= 8 and not set(fused(ours)["fp8"]) & set(fused(ours)["head"])
+    assert all(ours.get_submodule(path).weight.dim() == 2 for path in fused(ours)["fp8"])
 
 
 @pytest.mark.parametrize("name", ["Llama", "GPT2", "BERT", "T5"])

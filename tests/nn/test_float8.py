@@ -13,6 +13,7 @@ from apex._ops.float8 import casts, memory
 from apex._ops.float8.products import Format
 from apex.nn import Float8Linear
 from apex.nn.functional import float8_linear
+from apex.optimizers import FusedAdam
 from support import assert_close, no_host_sync, saved_tensors
 from support.float8 import E4M3, E5M2, assert_same_sums, distance, nearest
 
@@ -166,11 +167,42 @@ def test_micro_batches_share_one_cast_of_the_weight(kernel_device, monkeypatch):
         for _ in range(micro_batches):
             layer(x).backward(grad)
         layer.zero_grad()
-        return shapes.count((48, 32)), layer.weight in memory._kept
+        return shapes.count((48, 32)), keeps_a_cast(layer)
 
-    assert [new_casts_in_a_step(count) for count in (1, 4, 4, 1, 1)] == [
-        *[(2, False), (2, True), (0, True), (0, True), (2, False)]
-    ]
+    found = [new_casts_in_a_step(count) for count in (1, 4, 4, 1, 1, 1, 3)]
+    assert found == [(2, False), (4, True), (0, True), (0, True), (0, True), (2, False), (4, True)]
+    with torch.no_grad():
+        layer(x)
+    assert not keeps_a_cast(layer)
+
+
+def keeps_a_cast(layer):
+    return memory._kept[layer.weight].cast is not memory.NO_CAST
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("make", [torch.optim.SGD, FusedAdam])
+def test_no_cast_is_kept_without_accumulation(kernel_device, set_to_none, make):
+    layer, (x, *_, grad) = Float8Linear(32, 48, device=kernel_device), problem(kernel_device)
+    optimizer = make(layer.parameters(), lr=0.1)
+    for _ in range(4):
+        y = layer(x)
+        optimizer.zero_grad(set_to_none)
+        y.backward(grad)
+        optimizer.step()
+    assert not keeps_a_cast(layer)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_backward_does_not_take_a_later_forwards_cast(device, scaling):
+    layer, (x, *_, grad) = Float8Linear(32, 48, device=device), problem(device)
+    for _ in range(3):
+        layer(x).backward(grad)
+    y = float8_linear(x, layer.weight, scaling=scaling)
+    layer.weight.data.neg_()
+    layer(x)
+    layer.weight.data.neg_()
+    assert_same_sums(torch.autograd.grad(y, x, grad)[0], formula(x, layer.weight, layer.bias, grad, scaling)[1])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

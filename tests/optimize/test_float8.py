@@ -148,12 +148,24 @@ def test_a_block_that_runs_its_own_forward_copies_and_skipping(counted):
     assert "fp8" not in fused(ours)
 
 
-def test_a_second_call_adds_fp8(counted):
+def test_a_second_call_adds_or_removes_fp8(counted):
     model, optimizer = optimized(Decoder(), "bf16")
     for precision in "fp8", None:
         apex.optimize(model, optimizer, precision=precision)
         model(tokens())
         assert len(fused(model)["fp8"]) == 2 * len(BLOCK)
+    apex.optimize(model, optimizer, precision="bf16")
+    counted.clear()
+    model(tokens())
+    assert not counted and "fp8" not in str(apex.explain(model))
+
+
+def test_compiled_for_tokens_that_depend_on_the_data(counted):
+    torch.compiler.reset()
+    model, x = optimized(nn.Sequential(nn.Linear(32, 32)))[0], torch.randn(9, 32).bfloat16()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        got = torch.compile(lambda x: model[0](x[x[:, 0] > 0]), fullgraph=True, backend="aot_eager")(x)
+    assert distance(got, F.linear(x[x[:, 0] > 0], *model.parameters())) < 0.05
 
 
 def test_the_rule(counted, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from apex._runtime import replay
+from apex._runtime.torch_private import without_function_modes
 from apex.contrib.group_norm import GroupNorm
 from apex.mlp import MLP
 from apex.normalization import FusedLayerNorm
@@ -60,6 +61,12 @@ def test_a_replay_frees_each_temporary_after_its_last_use():
         for _ in range(2):
             assert_close(function(x), x.cos().cos().cos().cos())
     assert counts == [0, 1, 1, 1] * 2
+
+
+def test_nothing_is_recorded_where_modes_are_disabled():
+    function, x = replay.replayed(lambda x: x + 1), torch.ones(1)
+    with without_function_modes():
+        assert [function(x).item(), function(-x).item()] == [2, 0]
 
 
 def test_autocast_does_not_reach_a_script():

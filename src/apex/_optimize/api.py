@@ -20,8 +20,6 @@ Precision = Literal["bf16", "fp8"] | None
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
 
-_FEW_TOKENS = "A layer under fp8 takes 16 bits in a call with too few tokens to gain: at most 8192 are needed."
-
 
 @overload
 def optimize(
@@ -74,7 +72,7 @@ def optimize(
     weights = weights_to_cast(model) if precision else []
     changes = [plan_optimizer(each, inner, wishes) for each in optimizers]
     float8 = precision == "fp8" and can_have_products(inner)
-    fuse = plan_fusing(inner, skip, precision is not None, float8)
+    fuse = plan_fusing(inner, skip, precision is not None, float8 if precision else None)
     if precision and not optimizers and any(p.requires_grad for p in weights):
         warnings.warn(
             f'with precision="{precision}" and no optimizer there are no float32 masters, so training will lose small '
@@ -85,9 +83,10 @@ def optimize(
     exact = cast(inner, weights, optimized) if weights else {}
     notes = [change(exact) for change in changes]
     fuse()
-    keep_notes(inner, precision=["The weights are bfloat16."] if precision else [], optimizer=[f"{n}." for n in notes])
-    if precision == "fp8":
-        keep_notes(inner, fp8=[_FEW_TOKENS if float8 else "There are no fp8 products on this device."])
+    of_precision = ["The weights are bfloat16."] if precision else []
+    if precision == "fp8" and not float8:
+        of_precision.append("There are no fp8 products on this device.")
+    keep_notes(inner, precision=of_precision, optimizer=[f"{note}." for note in notes])
     return model if optimizer is None else (model, optimizer)
 
 

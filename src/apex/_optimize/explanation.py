@@ -8,7 +8,7 @@ from torch import nn
 
 from apex import nn as fused
 from apex import normalization
-from apex._optimize.float8_rule import shape_of_linear, why_not
+from apex._optimize.float8_rule import USUAL_TOKENS, shape_of_linear, why_not
 from apex._optimize.patterns.graph import Finding
 from apex._optimize.patterns.head import find_heads
 from apex._optimize.program import PATTERNS
@@ -82,7 +82,8 @@ def explanation_of(model: nn.Module) -> Explanation:
         for path, module in model.named_modules():
             if (shape := shape_of_linear(module)) and path not in found["fp8"]:
                 why = "a head stays in 16 bits" if module in heads else why_not([shape])
-                left.setdefault(path, why or "it has not been called as a linear layer outside torch.compile")
+                left.setdefault(path, why or "it has not run outside torch.compile, where only an nn.Linear takes fp8")
+        notes.append(f"A layer takes fp8 in calls with enough tokens to gain. {USUAL_TOKENS} are enough for any.")
     if sites and not heads and any(isinstance(module, nn.Embedding) for module in model.modules()):
         notes.append("No head was found. That takes a linear module with an output for each token.")
     if not sites:

@@ -9,6 +9,7 @@ from torch import nn
 
 from apex._ops.float8.products import MULTIPLE, has_products
 from apex._ops.weight_gradient import LARGEST_OPERAND
+from apex.nn import Float8Linear
 
 # Picoseconds on an H100, forward and backward.
 SAVED = 0.0032  # for each token and weight
@@ -43,7 +44,8 @@ def shape_of_linear(module: nn.Module) -> Sequence[int] | None:
 
 
 def is_wide_linear(module: nn.Module) -> bool:
-    return (shape := shape_of_linear(module)) is not None and not why_not([shape])
+    shape = shape_of_linear(module)
+    return shape is not None and not isinstance(module, Float8Linear) and not why_not([shape])
 
 
 def can_have_products(model: nn.Module) -> bool:

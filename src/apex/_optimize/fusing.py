@@ -15,8 +15,10 @@ from apex._optimize.standin import can_be_subclassed, stand_in_for
 from apex._optimize.training.precision import entrances, needs_autocast
 
 
-def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool, float8: bool) -> Callable[[], None]:
-    """Raises now, or returns what changes the model. What an earlier call skipped stays skipped."""
+def plan_fusing(
+    model: nn.Module, skip: str | Iterable[str], casts_inputs: bool, float8: bool | None
+) -> Callable[[], None]:
+    """Raises now, or returns what changes the model. Earlier skips hold, but for fp8 if `float8` is given."""
     skipped_kinds, skipped = _parse(model, [skip] if isinstance(skip, str) else list(skip))
     heads, wanted = find_heads(model), frozenset(PATTERNS) - skipped_kinds
     casting, autocasts = (set(entrances(model)), needs_autocast(model)) if casts_inputs else (set(), False)
@@ -28,7 +30,8 @@ def plan_fusing(model: nn.Module, skip: str | Iterable[str], casts_inputs: bool,
             )
         kinds = frozenset() if module in skipped else wanted - ({"head"} if module not in heads else set())
         old = site_of(module) or Site(kinds - {"fp8"}, False, False, False)
-        kinds &= old.kinds | ({"fp8"} if float8 and old.kinds and module not in in_heads else set())
+        is_narrow = "fp8" in old.kinds if float8 is None else float8 and bool(old.kinds) and module not in in_heads
+        kinds &= old.kinds | {"fp8"} if is_narrow else old.kinds - {"fp8"}
         is_wanted = "head" in kinds or ("fp8" in kinds and is_wide_linear(module)) or _may_hold_patterns(module)
         is_traced = bool(kinds) and is_wanted and _can_stand_in(module)
         site = Site(kinds, is_traced, *((True, autocasts) if module in casting else (old.casts_inputs, old.autocasts)))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -178,7 +179,7 @@ class Operation:
         return Route(path, options, self.exposes_last(*options), has_lazy_zeros, forward)
 
     def _for_signature(self, function: Callable[..., Results], arguments: Sequence[Any]) -> Callable[..., Results]:
-        return Script(function, arguments).run if self.is_replayed else function
+        return Script(inspect.unwrap(function), arguments).run if self.is_replayed else function
 
     def _backward_finder(self, name: str) -> Callable[[tuple[Any, ...]], Any]:
         """What gives that pass for a call's arguments, or None if the kernels cannot read its gradients."""

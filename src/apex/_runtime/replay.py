@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
 from apex._runtime.precision import autocast_dtype, autocast_off
@@ -95,15 +95,18 @@ def filled(template: list[Any], links: Links, table: list[Any]) -> list[Any]:
     return arguments
 
 
-def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, _Recorded]:
+def _record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, _Recorded | None]:
     # New objects, so that a tensor given twice is still two arguments.
     given = [a.detach() if isinstance(a, Tensor) else a for a in arguments]
     recorder = recording.recorder = Recorder(given)
     try:
         with recorder:
-            results = function(*given)
+            is_seen = has_torch_function((None,))  # not so where modes are disabled
+            results = function(*given) if is_seen else None
     finally:
         recording.recorder = None
+    if results is None:
+        return function(*arguments), None
     each = (results,) if (is_single := isinstance(results, Tensor)) else results
     slots = list(map(recorder.slot_of, each))
     each = tuple([arguments[slot] if slot < len(given) else result for slot, result in zip(slots, each)])

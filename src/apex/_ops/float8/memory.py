@@ -1,14 +1,15 @@
 """What the kernels remember of a layer from call to call. They check all of it, so no result depends on it."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from apex._ops.float8.products import format_for
-from apex._runtime.torch_private import constant_when_compiled
+from apex._runtime.torch_private import constant_when_compiled, version_of
 from apex._runtime.upload import is_capturing
 
 NO_CAST = (None, None, None)
@@ -17,10 +18,13 @@ _LAYERS, _SLOTS = 16381, 8  # a prime, so that few layers share a row
 _guesses: dict[torch.device, Tensor] = {}
 
 
-class _Kept(NamedTuple):
-    weights: tuple[Any, ...]
-    cast: tuple[Tensor, Tensor, Tensor]
-    was_accumulating: bool
+@dataclasses.dataclass
+class _Kept:
+    version: int  # of the weight, at the latest backward
+    plain_passes: int = 2  # backward passes since one added to the gradient of an unchanged weight
+    layout: tuple[Any, ...] = ()
+    cast: Sequence[Any] = NO_CAST
+    user: Tensor | None = None  # a result of the forward that refreshed it
 
 
 _kept = WeakIdKeyDictionary()
@@ -41,33 +45,43 @@ def guesses_for(weight: Tensor) -> Tensor:
     return _guesses[weight.device][weight.data_ptr() // 256 % _LAYERS]
 
 
-def cast_to_refresh(weights: Sequence[Any], is_allowed: bool) -> Sequence[Tensor | None]:
-    """The cast of these weights, its transpose and their scale, if they are kept. Forward must bring them up to date.
+def cast_to_refresh(weights: Sequence[Any], will_differentiate: bool) -> Sequence[Tensor | None]:
+    """For eager forward: a cast of these weights, its transpose and their scale, which it must bring up to date.
 
-    They take two bytes a weight, so they are kept only from one micro-batch to the next, and into the following step.
+    They take two bytes a weight, so they are kept only while this step or the last has had several micro-batches.
     """
     first = weights[0]
-    kept = _kept.pop(first, None) if _kept else None
-    is_accumulating = first.is_leaf and first.grad is not None
-    if not (is_accumulating or (kept and kept.was_accumulating)) or not is_allowed or is_capturing(first.device):
+    if (kept := _kept.get(first)) is None:
         return NO_CAST
-    if not (kept and kept.weights == _described(weights)):
-        kept = _Kept(_described(weights), _zeros(sum(w.shape[0] for w in weights if w is not None), first), False)
-    _kept[first] = kept._replace(was_accumulating=is_accumulating)
-    return kept.cast
+    kept.user = None
+    if kept.plain_passes > 1 or (not will_differentiate and first.grad is None):
+        kept.layout, kept.cast = (), NO_CAST
+    elif will_differentiate and not is_capturing(first.device):
+        layout = sum(weight.shape[0] for weight in weights if weight is not None), first.shape[1], first.device
+        if kept.layout != layout:
+            kept.layout, kept.cast = layout, _zeros(*layout)
+        return kept.cast
+    return NO_CAST
 
 
-def refreshed_cast(weights: Sequence[Any], is_allowed: bool) -> Sequence[Tensor | None]:
-    """For backward. Each forward has either refreshed or dropped it."""
-    kept = _kept.get(weights[0]) if _kept and is_allowed else None
-    return kept.cast if kept and kept.weights == _described(weights) else NO_CAST
+def note_refreshed(weight: Tensor, cast: Sequence[Any], user: Tensor | None) -> None:
+    if cast is not NO_CAST:
+        _kept[weight].user = user
 
 
-def _described(weights: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([(id(weight), weight.shape, weight.device) for weight in weights if weight is not None])
+def cast_for_backward(weight: Tensor, user: Tensor | None) -> Sequence[Tensor | None]:
+    """The kept one, if no forward has come after the one that gave `user`."""
+    if not (weight.is_leaf and weight.requires_grad):
+        return NO_CAST
+    version = version_of(weight)
+    if (kept := _kept.get(weight)) is None:
+        kept = _kept[weight] = _Kept(version)
+    else:
+        is_accumulating = weight.grad is not None and version == kept.version
+        kept.version, kept.plain_passes = version, 0 if is_accumulating else kept.plain_passes + 1
+    return kept.cast if user is not None and user is kept.user else NO_CAST
 
 
-def _zeros(rows: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    with torch.inference_mode(False):
-        plain = torch.zeros((rows, like.shape[1]), dtype=format_for(like.device, False).dtype, device=like.device)
-        return plain, plain.new_zeros(plain.shape[::-1]), plain.new_zeros((), dtype=torch.float32)
+def _zeros(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    plain = torch.zeros((rows, columns), dtype=format_for(device, False).dtype, device=device)
+    return plain, plain.new_zeros((columns, rows)), plain.new_zeros((), dtype=torch.float32)

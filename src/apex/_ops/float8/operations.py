@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex._ops.float8 import casts, memory, passes
 from apex._ops.float8.checks import check_layers
-from apex._ops.float8.memory import NO_CAST, cast_to_refresh, guesses_for, refreshed_cast
+from apex._ops.float8.memory import NO_CAST, cast_for_backward, cast_to_refresh, guesses_for, note_refreshed
 from apex._ops.float8.passes import present
 from apex._ops.float8.products import MULTIPLE
 from apex._ops.float8.twin import RoundedProduct
@@ -71,12 +71,13 @@ class Float8Linears(Operation):
         is_eager: bool,
     ) -> Results:
         tensors = x, first, second, third, first_bias, second_bias, third_bias
-        kept = cast_to_refresh((first, second, third), is_eager and not by_row)
-        return _on_kernels(passes.linear_forward)(guesses_for(first), *tensors, *kept, by_row, dtype, keeps_input)
+        kept = cast_to_refresh((first, second, third), keeps_input) if is_eager and not by_row else NO_CAST
+        results = _on_kernels(passes.linear_forward)(guesses_for(first), *tensors, *kept, by_row, dtype, keeps_input)
+        note_refreshed(first, kept, results[-1])
+        return results
 
     def forward_twin(self, *arguments: Any) -> Results:
         by_row, dtype, _, keeps_input, _ = arguments[7:]
-        cast_to_refresh(arguments[1:4], False)
         return passes.linear_forward(casts, None, *arguments[:7], *NO_CAST, by_row, dtype, keeps_input)
 
     def forward_shapes(self, x: Tensor, *others: Any) -> Results:
@@ -109,16 +110,16 @@ class Float8Linears(Operation):
     ) -> Results:
         weights, biases = (first, second, third), (first_bias, second_bias, third_bias)
         tensors = first_grad, second_grad, third_grad, turned, scale, *weights, *biases
-        kept, wanted = refreshed_cast(weights, is_eager), _reached(tensors, wanted)
+        kept, wanted = cast_for_backward(first, scale) if is_eager else NO_CAST, _reached(tensors, wanted)
         found = _on_kernels(passes.linear_backward)(guesses_for(first), *tensors, *kept, by_row, x_dtype, wanted)
-        return found if is_eager or second is None else _apart(found)
+        return _apart(found, is_eager, second)
 
     def backward_twin(self, *arguments: Any) -> Results:
         _refuse_second_derivative()
         by_row, _, x_dtype, _, is_eager, wanted = arguments[11:]
         options = by_row, x_dtype, _reached(arguments, wanted)
         found = passes.linear_backward(casts, None, *arguments[:11], *NO_CAST, *options)
-        return found if is_eager or arguments[6] is None else _apart(found)
+        return _apart(found, is_eager, arguments[6])
 
     def backward_shapes(self, *arguments: Any) -> Results:
         grad, wanted = present(arguments[:3])[0], _reached(arguments, arguments[-1])
@@ -168,13 +169,15 @@ class Float8Mlp(Operation):
         is_eager: bool,
     ) -> Results:
         tensors, options = (x, first, second, down, bias, down_bias), (form, activation, dtype, keeps_input)
-        kept = *cast_to_refresh((first, second), is_eager), *cast_to_refresh((down,), is_eager)
-        return _on_kernels(passes.mlp_forward)(guesses_for(first), *tensors, *kept, *options)
+        kept = [cast_to_refresh(layer, keeps_input) if is_eager else NO_CAST for layer in ((first, second), (down,))]
+        results = _on_kernels(passes.mlp_forward)(guesses_for(first), *tensors, *kept[0], *kept[1], *options)
+        for weight, cast in zip((first, down), kept):
+            note_refreshed(weight, cast, results[-1])
+        return results
 
     def forward_twin(self, *arguments: Any) -> Results:
         form, activation, dtype, _, keeps_input, _ = arguments[6:]
-        kept = *cast_to_refresh(arguments[1:3], False), *cast_to_refresh(arguments[3:4], False)
-        return passes.mlp_forward(casts, None, *arguments[:6], *kept, form, activation, dtype, keeps_input)
+        return passes.mlp_forward(casts, None, *arguments[:6], *NO_CAST, *NO_CAST, form, activation, dtype, keeps_input)
 
     def forward_shapes(self, x: Tensor, first: Tensor, second: Any, down: Tensor, *others: Any) -> Results:
         dtype, _, keeps_input, _ = others[4:]
@@ -206,17 +209,17 @@ class Float8Mlp(Operation):
         wanted: Sequence[bool],
     ) -> Results:
         tensors = grad, turned, scale, before, hidden_scale, first, second, down, bias, down_bias
-        kept = *refreshed_cast((first, second), is_eager), *refreshed_cast((down,), is_eager)
+        kept = [cast_for_backward(weight, hidden_scale) if is_eager else NO_CAST for weight in (first, down)]
         options = form, activation, x_dtype, _among(tensors[5:], wanted)
-        found = _on_kernels(passes.mlp_backward)(guesses_for(first), *tensors, *kept, *options)
-        return found if is_eager or second is None else _apart(found)
+        found = _on_kernels(passes.mlp_backward)(guesses_for(first), *tensors, *kept[0], *kept[1], *options)
+        return _apart(found, is_eager, second)
 
     def backward_twin(self, *arguments: Any) -> Results:
         _refuse_second_derivative()
         form, activation, _, x_dtype, _, is_eager, wanted = arguments[10:]
         options = form, activation, x_dtype, _among(arguments[5:10], wanted)
         found = passes.mlp_backward(casts, None, *arguments[:10], *NO_CAST, *NO_CAST, *options)
-        return found if is_eager or arguments[6] is None else _apart(found)
+        return _apart(found, is_eager, arguments[6])
 
     def backward_shapes(self, grad: Tensor, *others: Any) -> Results:
         return _empty_gradients(grad, others[4:9], others[12], _among(others[4:9], others[-1]))
@@ -264,8 +267,10 @@ def _reached(arguments: Sequence[Any], wanted: Sequence[bool]) -> tuple[bool, ..
     return _among([None if grad is None else p for grad, p in zip([*arguments[:3]] * 2, arguments[5:11])], wanted)
 
 
-def _apart(gradients: Results) -> Results:
-    """The results of an operator may not share memory."""
+def _apart(gradients: Results, is_eager: bool, second: Tensor | None) -> Results:
+    """Those of joined weights share memory, which the results of an operator may not."""
+    if is_eager or second is None:
+        return gradients
     return gradients[0], *[None if gradient is None else gradient.clone() for gradient in gradients[1:]]
 
 
@@ -284,5 +289,5 @@ def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "an fp8 layer keeps its input only in 8 bits, so its backward cannot be differentiated "
-            "(create_graph=True). Use 16 bits for this layer, or torch.func."
+            "(create_graph=True). Use 16 bits for this layer, or torch.func.grad."
         )

@@ -45,10 +45,10 @@ def product(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | None
     scales = left.scale, right.scale.t() if is_by_row else right.scale
     if not (has_products(a.device) and a.numel() and b.numel()):
         with autocast_off(a):
-            result = torch.mm(a.float(), b.float()) * scales[0] * scales[1]
+            result = torch.mm(a.float(), b.float()) * (scales[0] * scales[1])
     elif is_by_row and dtype != torch.bfloat16:  # which is all that some releases and devices give
         one = left.scale.new_ones(())
-        result = scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=fast) * scales[0] * scales[1]
+        result = scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=fast) * (scales[0] * scales[1])
     elif dtype.itemsize > 2 or (bias is not None and bias.storage_offset() % 8):  # cuBLAS refuses such a bias
         result = scaled_mm(a, b, *scales, out_dtype=dtype if is_by_row else torch.float32, use_fast_accum=fast)
     else:

@@ -71,4 +71,9 @@ def mlp_in_float8(least: int, most: int, x: Tensor, *others: Any, **options: Any
 
 
 def _has_tokens(least: int, most: int, x: Tensor) -> bool:
-    return least <= x.numel() // x.shape[-1] <= most
+    tokens = x.numel() // x.shape[-1]
+    if not torch.compiler.is_compiling():
+        return least <= tokens <= most
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but Dynamo has
+
+    return guard_or_false(least <= tokens) and guard_or_false(tokens <= most)  # not if it depends on the data

@@ -16,6 +16,7 @@ from apex._optimize.tracing.reach import Reach
 from apex._optimize.tracing.refusal import Refusal
 from apex._optimize.tracing.signature import CONSTANTS, TENSORS, Meta, mapped
 from apex._optimize.tracing.sizes import Dim, Scope, Shape, Size, Term
+from apex._runtime.torch_private.calls import tensor_tables
 
 _IN_PLACE = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div", "relu_": "relu"}
 _FRESH = operators.ARITHMETIC | operators.CURVES | {"linear", "matmul", "dropout", "relu"}  # never a view
@@ -169,7 +170,9 @@ class Recorder(TorchFunctionMode):
         if type(tensor) not in TENSORS or tensor.layout is not torch.strided:
             raise Refusal(f"has a weight of type {type(tensor).__name__}")
         node = self._item(self._state, len(self.used_places), Meta(tuple(tensor.shape), tensor.dtype, tensor.device))
-        node.meta.update(is_state=True, owner=self._observer.current_path(self._paths))
+        table = self._reach.places[place][0]
+        owners = (path for module, path in self._paths.items() if any(own is table for own in tensor_tables(module)))
+        node.meta.update(is_state=True, owner=next(owners, ""))
         self.used_places.append(place)
         self._nodes[id(tensor)] = tensor, node
         return node
