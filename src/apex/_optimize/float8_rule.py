@@ -1,4 +1,4 @@
-"""Which products gain by 8 bits, and from how many tokens on. docs/nn/float8.md has the measurements."""
+"""Which products gain by 8 bits, and from how many tokens on. docs/benchmarks.md has the measurements."""
 
 import math
 import warnings
@@ -15,7 +15,7 @@ from apex.nn import Float8Linear
 SAVED = 0.0032  # for each token and weight
 CAST_OF_ACTIVATION = 1.55  # for each element of the input and of the output
 CAST_OF_WEIGHT = 2.3
-LAUNCHES = 60e6  # for each layer or set of joined layers, with a share of the host's time
+LAUNCHES = 150e6  # for each layer or set of joined layers. Mostly the host's time, for which forward passes wait
 
 USUAL_TOKENS = 8192  # a layer that needs more is left alone
 

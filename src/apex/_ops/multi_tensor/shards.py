@@ -53,7 +53,7 @@ def local_shards(columns: Columns) -> tuple[Columns, Splits] | None:
 def gradients_of(params: Sequence[Tensor]) -> list[Any]:
     """Each `.grad`. One that tensor parallelism has left as a partial sum is first placed as its parameter is."""
     grads = [p.grad for p in params]
-    if (kind := dtensor_type()) and kind in set(map(type, grads)):
+    if (kind := dtensor_type()) and dist.is_initialized() and kind in set(map(type, grads)):
         for index, (p, grad) in enumerate(zip(params, grads)):
             if isinstance(grad, kind) and isinstance(p, kind) and grad.placements != p.placements:
                 grads[index] = p.grad = grad.redistribute(placements=p.placements)
