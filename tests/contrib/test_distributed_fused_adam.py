@@ -606,3 +606,43 @@ def test_a_capturable_step_never_waits_and_obeys_a_new_rate_in_a_graph(one_rank,
     graph.replay()
     assert are_equal(weights_of(model), weights)
     del graph
+
+
+def run_out_of_memory(_):
+    raise MemoryError
+
+
+def norms_with_a_retry(rank, failing, options):
+    """The gradient's norm at each of four equal steps, of which the third first fails on some ranks; and the errors."""
+    model, x, norms, errors = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))), torch.ones(1, 32), [], []
+    optimizer = DistributedFusedAdam(model.parameters(), lr=0.0, bucket_cap_mb=0.001, **options)
+    for step in range(4):
+        optimizer.zero_grad()
+        if step == 2 and rank in failing:
+            (hidden := model[: failing[rank]](x * 100)).register_hook(run_out_of_memory)
+            with pytest.raises(MemoryError):
+                model[failing[rank] :](hidden).sum().backward()
+            optimizer.zero_grad()
+        try:
+            model(x).sum().backward()
+        except RuntimeError as error:
+            errors.append(str(error))
+            model(x).sum().backward()
+        norms.append(optimizer.grad_norm().item())
+        optimizer.step()
+    return norms, errors
+
+
+@pytest.mark.parametrize(
+    ("failing", "options", "is_told"),
+    [
+        ({1: 1}, {}, True),
+        ({0: 1, 1: 1}, {}, False),
+        ({1: 1}, {"contiguous_grad_buffer": True}, False),
+        ({1: 1}, {"overlap_grad_sync": False}, False),
+    ],
+)
+def test_no_gradient_of_a_failed_backward_survives_zero_grad(failing, options, is_told):
+    for norms, errors in on_ranks(2, norms_with_a_retry, failing, options):
+        assert norms == pytest.approx(norms[:1] * 4)
+        assert ["a backward pass failed on some ranks" in error for error in errors] == [True] * is_told

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import pickle
+import threading
 import warnings
 
 import pytest
@@ -459,3 +460,24 @@ def test_the_quick_walk_finds_what_pytorchs_does():
 def test_backward_inside_a_compiled_function(one_rank):
     model = halving()
     assert [torch.compile(share_of_gradient, backend="eager")(model) for _ in range(2)] == [0.5] * 2
+
+
+def test_hooks_from_two_threads_take_turns(one_rank, monkeypatch):
+    """As for a module on two GPUs. One thread is held inside a send while the other brings its gradients."""
+    params = nn.ParameterList(torch.zeros(4) for _ in range(8))
+    model, all_reduce, waiting = DistributedDataParallel(params, message_size=1), dist.all_reduce, []
+
+    def start_the_other(*args, **kwargs):
+        if waiting:
+            (thread := waiting.pop()).start()
+            thread.join(0.3)
+        return all_reduce(*args, **kwargs)
+
+    monkeypatch.setattr(dist, "all_reduce", start_the_other)
+    sum(p.sum() for p in params).backward()  # shows it the order
+    model.zero_grad()
+    first, second = (sum((p * 3).sum() for p in half) for half in (list(params)[:4], list(params)[4:]))
+    waiting.append(other := threading.Thread(target=first.backward))
+    with params[4].register_post_accumulate_grad_hook(lambda _: other.join()):
+        second.backward()
+    assert [p.grad[0].item() for p in params] == [3] * 8

@@ -16,7 +16,7 @@ import torch.distributed as dist
 PATIENCE = 300  # seconds, after which the ranks count as hung
 
 
-def on_ranks(size, function, *arguments, device="cpu"):
+def on_ranks(size, function, *arguments, device="cpu", backend="gloo"):
     """The list of what `function(rank, *arguments)` returns on each of `size` new processes.
 
     `function` must be defined at the top level of its file. With a GPU as `device`, the ranks share it.
@@ -28,7 +28,7 @@ def on_ranks(size, function, *arguments, device="cpu"):
         folder = Path(name)
         job = (function.__code__.co_filename, function.__name__, arguments, os.environ.get("APEX_BACKEND"))
         torch.save(job, folder / "job")
-        processes = [context.Process(target=_rank, args=(rank, size, folder)) for rank in range(size)]
+        processes = [context.Process(target=_rank, args=(rank, size, folder, backend)) for rank in range(size)]
         try:
             for process in processes:
                 process.start()
@@ -49,14 +49,14 @@ def _wait_for(processes, folder):
     assert not any(process.exitcode for process in processes), "\n".join(errors) or "a rank died"
 
 
-def _rank(rank, size, folder):
+def _rank(rank, size, folder, group_backend):
     try:
         file, name, arguments, backend = torch.load(folder / "job", weights_only=True)
         os.environ.pop("APEX_BACKEND", None)
         os.environ.update({"APEX_BACKEND": backend} if backend else {})
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        join(folder, rank, size)
+        join(folder, rank, size, group_backend)
         torch.save(runpy.run_path(file)[name](rank, *arguments), folder / f"result{rank}")
         if dist.is_initialized():
             dist.barrier()

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -94,6 +95,7 @@ class Averager:
         self.module, self.options, self.is_enabled = module, options, True
         self.retained: list[Tensor] = []
         self._end = EndOfBackward()
+        self.lock = threading.RLock()  # autograd has a thread for each GPU
         self._params: list[Tensor] = []
         self._kinds: list[Any] = []
         self._unhook: list[Any] = []
@@ -223,4 +225,5 @@ def _on_gradient(reference: "weakref.ref[Averager]", index: int, parameter: Tens
     if torch.compiler.is_compiling():  # `never_compiled` by hand, since this runs for every parameter
         torch.compiler.disable(_on_gradient)(reference, index, parameter)
     elif (averager := reference()) is not None:
-        averager.arrive(index, parameter)
+        with averager.lock:
+            averager.arrive(index, parameter)

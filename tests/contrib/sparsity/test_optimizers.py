@@ -273,6 +273,19 @@ def test_a_sharded_optimizer_on_each_path(name, device, one_rank):
     assert torch.equal(model[2].weight != 0, mask_of(model[2]))
 
 
+def pruned_weight(rank):
+    model = mlp()
+    ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+    return model[2].weight.detach()
+
+
+def test_pruning_in_a_group_with_no_named_backend():
+    if torch.cuda.is_available():
+        pytest.skip("that group would want a GPU for each rank")
+    first, second = on_ranks(2, pruned_weight, backend=None)
+    assert is_two_of_four(first) and torch.equal(first, second)
+
+
 def under_fsdp(rank):
     results = []
     for is_sharded in (False, True):

@@ -38,6 +38,11 @@ class Schedule:
         self._resend: dict[int, int] = {}
         self.plan([], 0)
 
+    @property
+    def sent(self) -> int:
+        """How many buckets have left in a round that is not finished."""
+        return self._sent
+
     def place_of(self, index: int) -> float:
         return math.inf if index in self._late else self._places.get(index, 0.0)
 

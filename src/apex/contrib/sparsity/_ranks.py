@@ -22,7 +22,7 @@ class Ranks:
         if (size := dist.get_world_size(self._group)) == 1:
             return
         gpu = next((p.device for p in model.parameters() if not p.is_cpu), torch.device("cuda"))
-        self._device = torch.device("cpu") if "gloo" in dist.get_backend(self._group) else gpu
+        self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config(self._group) else gpu
         digest = zlib.crc32(repr(signature).encode())
         extremes = torch.tensor([digest, -digest], device=self._device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)

@@ -40,6 +40,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
         self._planned = (0, 0)  # the numbers of buckets and parameters that the schedule knows
         self._has_reduced = False  # since `zero_grad`
         self._has_lent_views = False
+        self._disowned = 0  # how many buckets a failed backward pass had sent when `zero_grad` came
         self._grad_norm: Tensor | None = None
         super().__init__(params, defaults, grid)
         self._grad_scale = torch.ones((), dtype=torch.float32, device=self.device)
@@ -54,6 +55,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Clear all gradients. With `contiguous_grad_buffer` and not `set_to_none`, `.grad` is then the accumulator."""
         self._receive()
+        self._disowned = self._schedule.sent
         shows_views = self.contiguous_grad_buffer and not set_to_none
         if shows_views:
             self._init_trainable()
@@ -221,10 +223,21 @@ class AccumulatingOptimizer(ShardedOptimizer):
         if self.capturable:
             for number in range(len(self._buckets)):
                 self._send(number)
-        else:
-            self._schedule.finish(self._send, self.device)
+        elif self._schedule.finish(self._send, self.device) and not self.contiguous_grad_buffer:
+            self._refuse_disowned_gradients()
         self._receive()
-        self._has_reduced, self._grad_norm = True, None
+        self._has_reduced, self._grad_norm, self._disowned = True, None, 0
+
+    def _refuse_disowned_gradients(self) -> None:
+        """What has been summed cannot be taken apart again, unless every rank still has its accumulators."""
+        most, minus_least = largest_on_any_rank([self._disowned, -self._disowned], self.device, self._grid.everyone)
+        if most != -minus_least:
+            self.zero_grad()
+            raise RuntimeError(
+                "a backward pass failed on some ranks after part of its gradients had been added to the other ranks', "
+                "and zero_grad cannot take those back. All ranks have now dropped this step's gradients, and can start "
+                "it again. With contiguous_grad_buffer=True or overlap_grad_sync=False, one rank can retry by itself."
+            )
 
 
 def _check_norm_type(norm_type: float) -> None:
