@@ -143,6 +143,8 @@ def test_export_sees_only_standard_operators(operation, strict, kernel_device):
 
 @each
 def test_a_transform_inside_compiled_code_takes_the_twin(operation, kernel_device):
+    if operation.name.startswith("float8") and torch.__version__ < "2.9":
+        pytest.skip("its twin is an autograd Function, which this compiler cannot trace under a transform")
     arguments = operation.example
     gradient = torch.func.grad(lambda x: called(operation, arguments(x)).square().sum())
     x = torch.randn(5, 24, device=kernel_device)
