@@ -73,14 +73,13 @@ def test_in_bfloat16(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_in_float8(device, name, monkeypatch):
     let_every_layer_gain(monkeypatch.setattr)
-    ours, half, plain = (small(name, use_cache=False).to(device) for _ in range(3))
-    for model, precision in (ours, "fp8"), (half, "bf16"):
-        apex.optimize(model, torch.optim.AdamW(model.parameters()), precision=precision)
-    losses, grads = zip(*[outcome(model, loss_of) for model in (ours, half, plain)])
-    got, in_bfloat16, want = (torch.cat([grad.flatten() for grad in side.values()]) for side in grads)
-    assert distance(losses[0], losses[2]) < 0.01
-    # Models differ in how much they amplify any rounding. e4m3 is 16 times as coarse as bfloat16, and e5m2 32 times.
-    assert distance(got, want) < 24 * distance(in_bfloat16, want)
+    like_the_others = {"initializer_factor": 0.25} if name == "T5" else {}  # or its weights are over 3 times as large
+    ours, plain = (small(name, use_cache=False, **like_the_others).to(device) for _ in range(2))
+    apex.optimize(ours, torch.optim.AdamW(ours.parameters()), precision="fp8")
+    (loss, grads), (want, wanted) = outcome(ours, loss_of), outcome(plain, loss_of)
+    assert distance(loss, want) < 0.01
+    # About ten roundings of 3 to 5% each.
+    assert distance(*[torch.cat([grad.flatten() for grad in side.values()]) for side in (grads, wanted)]) < 0.2
     assert_fused(ours, name)
     assert len(fused(ours)["fp8"]) >= 8 and not set(fused(ours)["fp8"]) & set(fused(ours)["head"])
     assert all(ours.get_submodule(path).weight.dim() == 2 for path in fused(ours)["fp8"])

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import apex
 from apex._ops.float8 import passes, products
 from apex._optimize import float8_rule
+from apex.nn import Float8Linear
 from support import saved_tensors
 from support.float8 import distance, let_every_layer_gain
 from support.optimize import WIDTH, Decoder, fused, outcome, tokens
@@ -124,6 +125,20 @@ def test_the_optimizer_sees_what_is_not_finite(device, counted, value):
     optimizer.step()
     assert not optimizer.grad_norm.isfinite()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_loss_scaler_sees_an_overflow_in_float16(device):
+    layer, x = Float8Linear(32, 32, device=device), torch.randn(20, 32, device=device)
+    optimizer, scaler = torch.optim.SGD(layer.parameters(), 1.0), torch.amp.GradScaler(device.type, 2.0**16)
+    before = layer.weight.detach().clone()
+    for is_skipped in True, False:  # float16 holds 2**15, and not 2**16
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            scaler.scale(layer(x).float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(layer.weight, before) == is_skipped
+    assert distance(before - layer.weight, x.sum(0).expand(32, 32)) < 0.08
 
 
 def test_compiled_blocks(device, counted):

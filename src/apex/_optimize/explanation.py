@@ -8,7 +8,8 @@ from torch import nn
 
 from apex import nn as fused
 from apex import normalization
-from apex._optimize.float8_rule import USUAL_TOKENS, shape_of_linear, why_not
+from apex._optimize.float8_rule import USUAL_TOKENS, why_not
+from apex._optimize.layers import shape_of_linear
 from apex._optimize.patterns.graph import Finding
 from apex._optimize.patterns.head import find_heads
 from apex._optimize.program import PATTERNS

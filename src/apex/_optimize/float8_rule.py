@@ -9,6 +9,7 @@ from torch import nn
 
 from apex._ops.float8.products import MULTIPLE, has_products
 from apex._ops.weight_gradient import LARGEST_OPERAND
+from apex._optimize.layers import shape_of_linear
 from apex.nn import Float8Linear
 
 # Picoseconds on an H100, forward and backward.
@@ -36,14 +37,8 @@ def why_not(layers: Sequence[Sequence[int]], parts: Sequence[int] = ()) -> str:
     return "it is too narrow to gain by fp8" if gaining_tokens(layers)[0] > USUAL_TOKENS else ""
 
 
-def shape_of_linear(module: nn.Module) -> Sequence[int] | None:
-    """Of its weight, if it looks like a linear layer. The rule for one is the same either way round."""
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
-    is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-    return None if weight is None or is_table or nn.parameter.is_lazy(weight) or weight.dim() != 2 else weight.shape
-
-
 def is_wide_linear(module: nn.Module) -> bool:
+    """The rule for one layer is the same either way round."""
     shape = shape_of_linear(module)
     return shape is not None and not isinstance(module, Float8Linear) and not why_not([shape])
 

@@ -1,5 +1,7 @@
 """The operands of a matrix product or a convolution: how autocast casts them, and that they go together."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,8 @@ def check_alike(name: str, tensor: Tensor, x: Tensor) -> None:
         autocast = autocast_dtype(x)
         if operand_dtype(tensor, autocast) != operand_dtype(x, autocast):
             raise RuntimeError(f"{name} has dtype {tensor.dtype}, but the input has {x.dtype}. Cast one of them.")
+
+
+def wanted_among(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> tuple[bool, ...]:
+    """No gradient is wanted of a tensor that is not there."""
+    return tuple([wants and tensor is not None for tensor, wants in zip(tensors, wanted)])

@@ -15,7 +15,7 @@ from apex._ops.float8.passes import present
 from apex._ops.float8.products import MULTIPLE
 from apex._ops.float8.twin import RoundedProduct
 from apex._ops.mlp import check_activation, hidden_of
-from apex._runtime.operands import operand_dtype
+from apex._runtime.operands import operand_dtype, wanted_among
 from apex._runtime.operation import Operation, Results
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.replay import replayed
@@ -210,19 +210,19 @@ class Float8Mlp(Operation):
     ) -> Results:
         tensors = grad, turned, scale, before, hidden_scale, first, second, down, bias, down_bias
         kept = [cast_for_backward(weight, hidden_scale) if is_eager else NO_CAST for weight in (first, down)]
-        options = form, activation, x_dtype, _among(tensors[5:], wanted)
+        options = form, activation, x_dtype, _of_x_and(tensors[5:], wanted)
         found = _on_kernels(passes.mlp_backward)(guesses_for(first), *tensors, *kept[0], *kept[1], *options)
         return _apart(found, is_eager, second)
 
     def backward_twin(self, *arguments: Any) -> Results:
         _refuse_second_derivative()
         form, activation, _, x_dtype, _, is_eager, wanted = arguments[10:]
-        options = form, activation, x_dtype, _among(arguments[5:10], wanted)
+        options = form, activation, x_dtype, _of_x_and(arguments[5:10], wanted)
         found = passes.mlp_backward(casts, None, *arguments[:10], *NO_CAST, *NO_CAST, *options)
         return _apart(found, is_eager, arguments[6])
 
     def backward_shapes(self, grad: Tensor, *others: Any) -> Results:
-        return _empty_gradients(grad, others[4:9], others[12], _among(others[4:9], others[-1]))
+        return _empty_gradients(grad, others[4:9], others[12], _of_x_and(others[4:9], others[-1]))
 
 
 FLOAT8_LINEARS, FLOAT8_MLP = Float8Linears(), Float8Mlp()
@@ -258,13 +258,13 @@ def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 
 
-def _among(parameters: Sequence[Any], wanted: Sequence[bool]) -> tuple[bool, ...]:
-    return wanted[0], *[wants and tensor is not None for tensor, wants in zip(parameters, wanted[1:])]
+def _of_x_and(parameters: Sequence[Any], wanted: Sequence[bool]) -> tuple[bool, ...]:
+    return wanted[0], *wanted_among(parameters, wanted[1:])
 
 
 def _reached(arguments: Sequence[Any], wanted: Sequence[bool]) -> tuple[bool, ...]:
     """A layer whose output has no gradient gets none."""
-    return _among([None if grad is None else p for grad, p in zip([*arguments[:3]] * 2, arguments[5:11])], wanted)
+    return _of_x_and([None if grad is None else p for grad, p in zip([*arguments[:3]] * 2, arguments[5:11])], wanted)
 
 
 def _apart(gradients: Results, is_eager: bool, second: Tensor | None) -> Results:

@@ -10,7 +10,7 @@ from torch import Tensor
 from apex._ops.mlp import passes, twin
 from apex._ops.mlp.checks import check_activation, check_tensors
 from apex._runtime.autograd import gradients_through
-from apex._runtime.operands import follow_autocast
+from apex._runtime.operands import follow_autocast, wanted_among
 from apex._runtime.operation import Operation, Results, Route
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.torch_private import holds_its_values, is_plain_eager, materialised
@@ -112,7 +112,7 @@ class Mlp(Operation):
         transposed: bool,
         wanted: Sequence[bool],
     ) -> Results:
-        wanted = _among((x, gate, up, down, gate_bias, up_bias, down_bias), wanted)
+        wanted = wanted_among((x, gate, up, down, gate_bias, up_bias, down_bias), wanted)
         kept = x, gate, up, down, first, second
         import apex._kernels.elementwise.mlp as kernels
 
@@ -126,7 +126,7 @@ class Mlp(Operation):
         return passes.backward(kernels, True, dy, *others[:4], *others[7:])
 
     def backward_shapes(self, dy: Tensor, *others: Any) -> Results:
-        wanted = _among(others[:7], others[-1])
+        wanted = wanted_among(others[:7], others[-1])
         return [_empty_gradient(place, others[place]) if wants else None for place, wants in enumerate(wanted)]
 
     def backward_twin(self, dy: Tensor, *others: Any) -> Results:
@@ -139,10 +139,6 @@ class Mlp(Operation):
 
 
 MLP = Mlp()
-
-
-def _among(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> tuple[bool, ...]:
-    return tuple([wants and tensor is not None for tensor, wants in zip(tensors, wanted)])
 
 
 def _empty_gradient(place: int, tensor: Tensor) -> Tensor:

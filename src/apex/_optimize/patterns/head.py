@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from apex._optimize.float8_rule import shape_of_linear
+from apex._optimize.layers import shape_of_linear
 from apex._optimize.logits import lazy_logits
 from apex._optimize.patterns.graph import Finding, add_call, nodes_named, put_in_place
 from apex._optimize.patterns.linear import linear_at
