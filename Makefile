@@ -19,13 +19,17 @@ MODELS := llama-1b llama-8b-quarter qwen3-0.6b gpt2 bert-large
 RECIPES := apex apex+fp8 apex+blocks bf16+blocks bf16+compile bf16+ao+blocks
 MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_float8 ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
 
-.PHONY: demo test test-clients lint bench bench-clients
+.PHONY: demo test test-nccl test-clients lint bench bench-clients
 
 demo: $(STAMPS)/demo
 	$(PYTHON) examples/train_gpt.py $(ARGS)
 
 test: $(STAMPS)/test
 	$(PYTEST) --dist worksteal $(ARGS)
+
+# The tests of several ranks, each rank on a GPU of its own if there are enough, and otherwise all on one.
+test-nccl: $(STAMPS)/test
+	$(PYTHON) -m pytest -q --nccl $(ARGS)
 
 test-clients: $(STAMPS)/test $(CLIENT_STAMPS)
 	APEX_CLIENTS=$(CLIENTS) $(PYTEST) --dist loadgroup tests/clients $(ARGS)

@@ -9,7 +9,7 @@ import torch
 
 from apex._runtime.signatures import forget_all
 from support.amp import forget_amp
-from support.ranks import join
+from support.ranks import NCCL_TIERS, TIER, join
 from support.transformer import forget_model_parallelism
 
 HAS_GPU = torch.cuda.is_available()
@@ -102,7 +102,38 @@ def as_in_a_fresh_process(monkeypatch):
     forget_all()  # a test may have changed launch settings
 
 
-def pytest_collection_modifyitems(items):
+@pytest.fixture(autouse=True)
+def rank_tier(request, monkeypatch):
+    monkeypatch.setenv(TIER, getattr(request, "param", "gloo"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nccl", action="store_true", help="run the tests of several ranks, on NCCL")
+
+
+def pytest_configure(config):
+    if config.option.nccl and not (HAS_GPU and torch.distributed.is_nccl_available()):
+        raise pytest.UsageError("the NCCL tier needs a GPU, and a PyTorch that was built with NCCL.")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.config.option.nccl and starts_ranks(metafunc.function.__code__):
+        metafunc.parametrize("rank_tier", NCCL_TIERS, indirect=True)
+
+
+def starts_ranks(code):
+    return not {"on_ranks", "check_on_ranks", "started_ranks", "torchrun"}.isdisjoint(code.co_names + code.co_varnames)
+
+
+def suits_nccl(item):
+    """A test that asks for `gpu` puts gloo ranks on it. Of the paths, NCCL gets that of the kernels."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return "rank_tier" in given and "gpu" not in item.fixturenames and given.get("device", "gpu") == "gpu"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.nccl:
+        items[:] = filter(suits_nccl, items)
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)

@@ -11,16 +11,21 @@ import pytest
 import torch
 
 from support import ROOT, assert_close
+from support.ranks import is_on_nccl, sharing_a_gpu
 
 EXAMPLE = ROOT / "examples" / "train_gpt.py"
 TINY = """
 import os, runpy, sys
 example = runpy.run_path(sys.argv.pop(1))
-example["RECIPES"]["cpu"] = example["Recipe"](layers=1, width=16, context=8, batch=4, steps=10, lr=2e-2)
+recipe = example["Recipe"](layers=1, width=16, context=8, batch=4, steps=10, lr=2e-2)
+example["RECIPES"].update(cpu=recipe, cuda=recipe)
 open(f"pid{os.environ.get('RANK')}", "w").write(str(os.getpid()))
 example["run"](example["parse_arguments"]())
 """
-ARGUMENTS = ["tiny.py", str(EXAMPLE), "--device", "cpu", "--data", "text"]
+
+
+def command_line():
+    return ["tiny.py", str(EXAMPLE), "--device", "cuda" if is_on_nccl() else "cpu", "--data", "text"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +36,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def in_this_process(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", [*ARGUMENTS, *arguments])
+    monkeypatch.setattr(sys, "argv", [*command_line(), *arguments])
     runpy.run_path("tiny.py")
     return torch.load("gpt.pt", weights_only=True)
 
@@ -48,9 +53,9 @@ def torchrun():
         environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         for node in range(nodes):
             options = [f"--nnodes={nodes}", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-            command = [sys.executable, "-m", "torch.distributed.run", *options, *ARGUMENTS, *arguments]
+            command = [sys.executable, "-m", "torch.distributed.run", *options, *command_line(), *arguments]
             with open(f"log{node}", "w") as log:
-                started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+                started.append(subprocess.Popen(command, env=environment | sharing_a_gpu(node), stdout=log, stderr=log))
         return started
 
     yield start
@@ -76,7 +81,8 @@ def test_a_killed_rank_stops_the_other_and_leaves_a_whole_checkpoint(torchrun, m
         time.sleep(0.01)
     os.kill(int(Path("pid1").read_text()), signal.SIGKILL)
     assert [node.wait(600) != 0 for node in nodes] == [True, True]
-    assert "RuntimeError" in Path("log0").read_text()  # its own error: no launcher stopped it
+    cause = "remote process exited" if is_on_nccl() else "no answer from another rank"
+    assert cause in Path("log0").read_text()  # its own error: no launcher stopped it
     saved = torch.load("gpt.pt", weights_only=True)
     assert saved["sharded"]
     assert saved["step"] < 600

@@ -1,75 +1,104 @@
-"""Our DDP against PyTorch's on gloo, and the sharded optimizers' memory on each rank.
+"""A training step under our DDP and our sharded Adam, beside PyTorch's DDP, ZeRO and FSDP2.
 
-torchrun --nproc-per-node 4 -m benchmarks.training.data_parallel
+    torchrun --nproc-per-node 8 -m benchmarks.training.data_parallel
+
+On NCCL if there are GPUs, with bfloat16 autocast, and otherwise on gloo. Weights and messages are float32 throughout.
 """
 
-import copy
+import argparse
 import gc
+import os
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
-from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
+from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
+from benchmarks.training.traffic import traffic_of
 
-MODELS = {
-    "transformer, 6 layers of 512": lambda: (
-        nn.Sequential(*(nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True) for _ in range(6))),
-        torch.randn(4, 32, 512),
+SIZES = {"cuda": {"layers": 12, "width": 1024, "tokens": 8192}, "cpu": {"layers": 6, "width": 512, "tokens": 128}}
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), fused=True)
+
+
+def fsdp(model):
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    return model, adamw(model)
+
+
+WAYS = {
+    "our DDP": lambda model: (DistributedDataParallel(model), FusedAdam(model.parameters())),
+    "PyTorch's DDP": lambda model: (nn.parallel.DistributedDataParallel(model), adamw(model)),
+    "our sharded Adam": lambda model: (model, DistributedFusedAdam(model.parameters(), overlap_param_sync=True)),
+    "PyTorch's ZeRO": lambda model: (
+        nn.parallel.DistributedDataParallel(model),
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, fused=True),
     ),
-    "100 linear layers of 128": lambda: (
-        nn.Sequential(*(nn.Linear(128, 128) for _ in range(100))),
-        torch.randn(64, 128),
-    ),
+    "FSDP2": fsdp,
 }
 
 
-def step_times(model, x, rounds=20):
-    """Median milliseconds of forward, backward and an SGD step. The two wrappers take turns."""
-    wrappers = [wrap(copy.deepcopy(model)) for wrap in (DistributedDataParallel, nn.parallel.DistributedDataParallel)]
-    optimizers = [torch.optim.SGD(wrapper.parameters(), lr=1e-4) for wrapper in wrappers]
-    times = [[], []]
-    for _ in range(3 + rounds):
-        for wrapper, optimizer, found in zip(wrappers, optimizers, times):
-            dist.barrier()
-            began = time.perf_counter()
-            optimizer.zero_grad()
-            wrapper(x).square().mean().backward()
-            optimizer.step()
-            found.append((time.perf_counter() - began) * 1e3)
-    return [statistics.median(found[3:]) for found in times]
+def measure(way, device, layers, width, tokens, steps):
+    torch.manual_seed(0)
+    blocks = (nn.TransformerEncoderLayer(width, width // 16, 4 * width, 0.0, batch_first=True) for _ in range(layers))
+    model, optimizer = WAYS[way](nn.Sequential(*blocks).to(device))
+    x = torch.randn(max(tokens // 512, 1), min(tokens, 512), width, device=device)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, x.is_cuda):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        optimizer.step()
+
+    def run():
+        dist.barrier()
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        next(model.parameters()).sum().item()
+        return (time.perf_counter() - began) / steps * 1e3
+
+    run()
+    if x.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    row = f"{way:<18}{statistics.median(run() for _ in range(3)):>10.1f}"
+    row += f"{torch.cuda.max_memory_allocated() / 2**30:>10.2f}" if x.is_cuda else f"{'-':>10}"
+    calls = traffic_of(step)
+    return row + f"{len(calls):>8}{sum(call.size for call in calls) / 2**20:>10.1f}"
 
 
-def live_bytes():
-    gc.collect()
-    storages = [item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def share_of_state(kind, model, x):
-    """The largest rank's bytes, over an equal share of 16 for each parameter: master, moments, reduced gradient."""
-    before, optimizer = live_bytes(), kind(model.parameters())
-    model(x).square().mean().backward()
-    optimizer.step()
-    model.zero_grad()
-    held = torch.tensor(live_bytes() - before)
-    dist.all_reduce(held, dist.ReduceOp.MAX)
-    return held.item() * dist.get_world_size() / (16 * sum(p.numel() for p in model.parameters()))
+def report(device, **sizes):
+    head = f"{'':<18}{'ms':>10}{'peak GiB':>10}{'calls':>8}{'MiB':>10}"
+    lines = [f"{dist.get_world_size()} ranks on {dist.get_backend()}, {sizes}", head]
+    for way in WAYS:
+        lines.append(measure(way, device, **sizes))
+        gc.collect()
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for name, make in MODELS.items():
-        ours, theirs = step_times(*make())
-        adam, lamb = (share_of_state(kind, *make()) for kind in (DistributedFusedAdam, DistributedFusedLAMB))
-        if dist.get_rank() == 0:
-            print(
-                f"{dist.get_world_size()} ranks, {name}: {ours:.1f} ms, PyTorch {theirs:.1f} ms, "
-                f"ratio {ours / theirs:.2f}; state over 1/N: Adam {adam:.3f}, LAMB {lamb:.3f}",
-                flush=True,
-            )
+    has_gpus = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_gpus else torch.device("cpu")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in {**SIZES[device.type], "steps": 10}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    sizes = vars(parser.parse_args())
+    if has_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if has_gpus else "gloo")
+    text = report(device, **sizes)
+    if dist.get_rank() == 0:
+        print(text, flush=True)
     dist.destroy_process_group()

@@ -8,12 +8,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from apex import amp
 from support.amp import make_model, train
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 
 def run(rank, level, wrap_first, with_batch_norm, options):
     model = make_model("cpu") if with_batch_norm else nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
-    optimizer, hooked = torch.optim.SGD(model.parameters(), lr=0.5), []
+    optimizer, hooked = torch.optim.SGD(model.to(the_device()).parameters(), lr=0.5), []
     group = dist.new_group([0, 1])  # the third rank takes no part, so the default group would hang
     if rank == 2:
         return None

@@ -15,7 +15,8 @@ from apex.contrib.bottleneck.bottleneck import FrozenBatchNorm2d
 from apex.contrib.bottleneck.halo_exchangers import HaloPadder
 from apex.contrib.peer_memory import PeerHaloExchanger1d, PeerMemoryPool
 from support import assert_close
-from support.transformer import check_on_ranks, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks
 
 
 def with_random_norms(block):
@@ -124,7 +125,7 @@ def bands(rank):
             compare_with_the_whole_image(block, index, [3, 1, 2, 2][:size])
         assert spy.call_count == 2
     with pytest.raises(RuntimeError, match=r"3 rows.*\(2\)"):
-        block(torch.ones(1, 3, 2, 4))
+        block(torch.ones(1, 3, 2, 4, device=the_device()))
 
 
 def groups_from_keywords(rank):

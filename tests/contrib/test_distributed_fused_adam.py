@@ -21,7 +21,7 @@ from apex.parallel.LARC import LARC
 from support import ROOT, assert_close, no_host_sync, torchscript
 from support.data_parallel import Branches, data, loss_of, weights_of
 from support.optimizers import are_equal
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
 
@@ -78,14 +78,14 @@ VARIANTS = [
 ]
 
 
-def run_variants(rank, device):
+def run_variants(rank):
     variants, ranks = list(VARIANTS), dist.get_world_size()
     if ranks == 4:
         rows, columns = (dist.new_subgroups_by_enumeration(g)[0] for g in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
         variants.append({"distributed_process_group": rows, "redundant_process_group": columns})
         with pytest.raises(RuntimeError, match="has 4 ranks, but distributed_process_group has 2"):
             sharded(Branches(), distributed_process_group=rows)
-    models = [Branches(seed=rank).to(device) for _ in variants]
+    models = [Branches(seed=rank).to(the_device()) for _ in variants]
     return [train(model, sharded(model, **options), rank) for model, options in zip(models, variants)]
 
 
@@ -99,11 +99,11 @@ def assert_as_one_process(results):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks_with_different_gradients_equal_one_process(ranks):
-    assert_as_one_process(on_ranks(ranks, run_variants, "cpu"))
+    assert_as_one_process(on_ranks(ranks, run_variants))
 
 
 def test_ranks_that_share_a_gpu_equal_one_process(gpu):
-    assert_as_one_process(on_ranks(2, run_variants, "cuda", device=gpu))
+    assert_as_one_process(on_ranks(2, run_variants, device=gpu))
 
 
 def irregular_loss(model, rank, step):
@@ -117,7 +117,7 @@ def irregular_loss(model, rank, step):
 
 def irregular(rank, options):
     """Layers that come several times, a rank without any backward pass, and one with a gradient set by hand."""
-    model = Branches()
+    model = Branches().to(the_device())
     optimizer = sharded(model, average_grad_sync=False, **options)
     for step in range(STEPS):
         optimizer.zero_grad()
@@ -126,7 +126,9 @@ def irregular(rank, options):
         if (loss := irregular_loss(model, rank, step)) is not None:
             loss.backward()
         if rank == 2:
-            model.gain.grad = torch.tensor(0.25) if model.gain.grad is None else model.gain.grad.add_(0.25)
+            model.gain.grad = (
+                torch.tensor(0.25, device=the_device()) if model.gain.grad is None else model.gain.grad.add_(0.25)
+            )
         optimizer.grad_sync()
         assert [p.grad for p in model.parameters()] == [None] * 9
         optimizer.step()
@@ -144,8 +146,8 @@ def test_irregular_ranks_neither_hang_nor_mix_up_gradients(options):
 
 
 def with_scaler(rank, way, options):
-    model = Branches()
-    optimizer, scaler = sharded(model, **options), torch.amp.GradScaler("cpu", init_scale=64.0)
+    model = Branches().to(the_device())
+    optimizer, scaler = sharded(model, **options), torch.amp.GradScaler(the_device().type, init_scale=64.0)
     for step in range(STEPS):
         optimizer.zero_grad()
         with optimizer.no_sync() if step % 2 else contextlib.nullcontext():
@@ -225,7 +227,7 @@ def test_an_abandoned_iterations_overflow_is_forgotten(one_rank):
 
 def on_the_same_data(rank, steps, saved, options):
     """The mean of equal gradients on 1, 2 or 4 ranks is exact, so the number of ranks must not show."""
-    model = Branches().to(torch.bfloat16 if "store_param_remainders" in options else torch.float32)
+    model = Branches().to(the_device(), torch.bfloat16 if "store_param_remainders" in options else torch.float32)
     optimizer = sharded(model, **options)
     if saved:
         optimizer.load_state_dict(saved[1])
@@ -251,10 +253,10 @@ def live_bytes():
 
 
 def bytes_held(rank):
-    model = nn.Sequential(*(nn.Linear(61, 61) for _ in range(9)))
+    model = nn.Sequential(*(nn.Linear(61, 61) for _ in range(9))).to(the_device())
     before = live_bytes()
     optimizer = DistributedFusedAdam(model.parameters(), bucket_cap_mb=0.05)
-    model(torch.ones(61)).sum().backward()
+    model(torch.ones(61, device=the_device())).sum().backward()
     optimizer.step()
     return (live_bytes() - before) / sum(p.numel() for p in model.parameters())
 
@@ -263,9 +265,15 @@ def test_each_rank_holds_its_share_of_masters_moments_and_gradients():
     assert on_ranks(3, bytes_held) == pytest.approx([16 / 3] * 3, rel=0.02)
 
 
-def in_a_thread(function):
+def in_a_thread(function, x):
     results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
+    stream = torch.cuda.current_stream() if x.is_cuda else None
+
+    def run():
+        with torch.cuda.stream(stream):
+            results.append(function(x))
+
+    thread = threading.Thread(target=run)
     thread.start()
     thread.join()
     return results[0]
@@ -273,13 +281,15 @@ def in_a_thread(function):
 
 def overlapping(rank, options):
     """Every way to read the weights right after a step, against a twin that does not overlap."""
-    models = [nn.Sequential(nn.Embedding(9, 8), *(nn.Linear(8, 8) for _ in range(4))) for _ in range(2)]
+    models = [
+        nn.Sequential(nn.Embedding(9, 8), *(nn.Linear(8, 8) for _ in range(4))).to(the_device()) for _ in range(2)
+    ]
     models[1].load_state_dict(models[0].state_dict())
     optimizers = [
         DistributedFusedAdam(model.parameters(), lr=0.1, bucket_cap_mb=1e-4, overlap_param_sync=overlaps, **options)
         for model, overlaps in zip(models, (False, True))
     ]
-    tokens, members = torch.tensor([rank, 5]), dict(vars(nn.Parameter))
+    tokens, members = torch.tensor([rank, 5], device=the_device()), dict(vars(nn.Parameter))
     for optimizer in optimizers if options else ():
         optimizer.init_param_buffer()
     aliases = {model: model[2].weight.detach()[3:].t() for model in models}
@@ -289,13 +299,13 @@ def overlapping(rank, options):
         lambda model: model(tokens),
         lambda model: model[3].weight.data.clone(),
         lambda model: torch.cat([p.flatten() for p in model.parameters()]),
-        lambda model: nn.functional.linear(torch.ones(8), weight=model[4].weight),
+        lambda model: nn.functional.linear(torch.ones(8, device=the_device()), weight=model[4].weight),
         lambda model: model.state_dict()["0.weight"].clone(),
         lambda model: copy.deepcopy(model)[1].bias,
         lambda model: aliases[model] + 0,
         lambda model: torch.tensor(model[1].bias.tolist()),
-        lambda model: torch.vmap(lambda x: x * model[1].bias)(torch.ones(2, 8)),
-        lambda model: in_a_thread(lambda: model(tokens)),
+        lambda model: torch.vmap(lambda x: x * model[1].bias)(torch.ones(2, 8, device=the_device())),
+        lambda model: in_a_thread(model, tokens),
         lambda model: scripts[model](tokens),
         lambda model: compiled[model](),
     ]
@@ -321,7 +331,8 @@ def overlapping(rank, options):
         counts.append(under_way())
     for layer in models[1]:
         layer.register_forward_hook(lambda *_: counts.append(under_way()))
-    models[1](tokens)
+    models[1](tokens).tolist()
+    models[0](tokens)  # a GPU has run the last copy by now
     assert (function_modes(), len(nn.modules.module._global_forward_pre_hooks)) == ([], 0)
     with torch.device("cpu"):
         assert step_and(under_way, models[1], optimizers[1]) == 0
@@ -334,7 +345,7 @@ def test_gathers_overlap_the_next_forward_and_no_use_sees_a_stale_weight(options
 
 
 def leaving_at_once(rank):
-    model = Branches()
+    model = Branches().to(the_device())
     optimizer = sharded(model, overlap_param_sync=True)
     loss_of(model, rank, 0).backward()
     optimizer.step()
@@ -553,7 +564,7 @@ class LikeNemos(DistributedFusedAdam):
 
 
 def as_nemo_drives_it(rank):
-    model = Branches()
+    model = Branches().to(the_device())
     params = list(model.parameters())
     optimizer = LikeNemos([{"params": params[:4]}, {"params": params[4:], "weight_decay": 0.0}], **RULE)
     optimizer.init_params_bucket([], param_sync_dtype=torch.uint8)
@@ -615,6 +626,7 @@ def run_out_of_memory(_):
 def norms_with_a_retry(rank, failing, options):
     """The gradient's norm at each of four equal steps, of which the third first fails on some ranks; and the errors."""
     model, x, norms, errors = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))), torch.ones(1, 32), [], []
+    model, x = model.to(the_device()), x.to(the_device())
     optimizer = DistributedFusedAdam(model.parameters(), lr=0.0, bucket_cap_mb=0.001, **options)
     for step in range(4):
         optimizer.zero_grad()

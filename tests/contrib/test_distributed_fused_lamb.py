@@ -8,7 +8,7 @@ from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
 from support import ROOT, assert_close, no_host_sync
 from support.data_parallel import Branches, data, loss_of, weights_of
 from support.optimizers import BETAS, DECAY, EPS, LR, Declaration, Reference, are_equal, lamb_update
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
 
@@ -46,8 +46,8 @@ VARIANTS = [
 ]
 
 
-def run_variants(rank, device):
-    results = []
+def run_variants(rank):
+    results, device = [], the_device().type
     for options in VARIANTS:
         model = Branches(seed=rank).to(device)
         optimizer, scaler, flags = sharded(model.parameters(), **options), torch.amp.GradScaler(device, 64.0), []
@@ -73,11 +73,11 @@ def assert_as_one_process(results):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks_equal_one_process_and_skip_together(ranks):
-    assert_as_one_process(on_ranks(ranks, run_variants, "cpu"))
+    assert_as_one_process(on_ranks(ranks, run_variants))
 
 
 def test_ranks_that_share_a_gpu_equal_one_process(gpu):
-    assert_as_one_process(on_ranks(2, run_variants, "cuda", device=gpu))
+    assert_as_one_process(on_ranks(2, run_variants, device=gpu))
 
 
 def train(model, optimizer, rank, steps):
@@ -90,7 +90,7 @@ def train(model, optimizer, rank, steps):
 
 
 def resuming(rank):
-    model, other = Branches().bfloat16(), Branches(seed=1).bfloat16()
+    model, other = Branches().to(the_device(), torch.bfloat16), Branches(seed=1).to(the_device(), torch.bfloat16)
     optimizer, fresh = sharded(model.parameters()), sharded(other.parameters())
     train(model, optimizer, rank, range(2))
     torch.save((model.state_dict(), optimizer.state_dict()), stream := io.BytesIO())

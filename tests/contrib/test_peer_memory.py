@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from apex.contrib.peer_memory import PeerMemoryPool, _regions
-from support.transformer import check_on_ranks, the_device
+from support.ranks import is_on_nccl, the_device
+from support.transformer import check_on_ranks
 
 
 def meet():
@@ -50,7 +51,7 @@ def nodes(rank, folder):
 
 
 def test_ranks_read_and_write_each_others_memory(tmp_path):
-    check_on_ranks(4, aliasing, (nodes, str(tmp_path)))
+    check_on_ranks(4, aliasing, *[(nodes, str(tmp_path))] * (not is_on_nccl()))  # the second is about files
     assert list(tmp_path.iterdir()) == []
 
 

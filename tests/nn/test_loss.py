@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from apex.nn import LinearCrossEntropyLoss
 from apex.nn.functional import linear_cross_entropy, linear_log_probs
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 
 def problem(device, tokens=9, features=16, classes=37, dtype=torch.float32):
@@ -279,7 +279,8 @@ def test_the_module(device):
         LinearCrossEntropyLoss(16, 37, softcap=1)
 
 
-def on_a_shard(rank, device):
+def on_a_shard(rank):
+    device = the_device()
     x, weight, bias, target = problem(device, classes=37)
     rows, weights = slice(*[0, 5, 37][rank : rank + 2]), torch.rand(37).to(device)
     for reduction in "mean", "none":
@@ -300,7 +301,7 @@ def on_a_shard(rank, device):
 
 
 def test_a_vocabulary_split_unevenly_over_ranks(device):
-    assert all(on_ranks(2, on_a_shard, str(device), device=device))
+    assert all(on_ranks(2, on_a_shard, device=device))
 
 
 def test_without_waiting_and_in_a_cuda_graph(gpu):

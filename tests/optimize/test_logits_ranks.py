@@ -1,4 +1,4 @@
-"""Lazy logits under DDP and FSDP, on gloo."""
+"""Lazy logits under DDP and FSDP."""
 
 import itertools
 
@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from support.logits import causal_loss, pair
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 
 def trained(model, tokens, is_inside):
@@ -27,9 +27,9 @@ def trained(model, tokens, is_inside):
 def under_ddp(rank):
     reports = []
     for option, is_inside in itertools.product(["find_unused_parameters", "static_graph", None], [True, False]):
-        *models, tokens = pair(tied=True)
+        *models, tokens = pair(the_device(), tied=True)
         for model in models if option else ():
-            model.unused = torch.nn.Parameter(torch.ones(1))
+            model.unused = torch.nn.Parameter(torch.ones(1, device=the_device()))
         wrapped = [DistributedDataParallel(model, **{option: True} if option else {}) for model in models]
         torch.testing.assert_close(*[trained(model, tokens[rank:], is_inside) for model in wrapped])
         reports += models[0].head.reports
@@ -37,7 +37,7 @@ def under_ddp(rank):
 
 
 def sharded(model, **options):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(the_device().type, (2,))
     fully_shard(model.body, mesh=mesh)
     return fully_shard(model, mesh=mesh, **options)
 
@@ -46,12 +46,12 @@ def under_fsdp(rank):
     reports, wide = [], MixedPrecisionPolicy(output_dtype=torch.float64)
     cases = [(True, {"reshard_after_forward": True}), (True, {"mp_policy": wide}), (True, {}), (False, {})]
     for (is_inside, options), tied in itertools.product(cases, [False, True]):
-        *models, tokens = pair(tied=tied)
+        *models, tokens = pair(the_device(), tied=tied)
         results = [trained(sharded(model, **options), tokens[rank:], is_inside) for model in models]
         torch.testing.assert_close(*results, rtol=1.3e-6, atol=1e-5)  # float32's, whatever the output's dtype
         reports += models[0].head.reports
 
-    lazy, plain, tokens = pair()
+    lazy, plain, tokens = pair(the_device())
     logits, want = sharded(lazy, reshard_after_forward=True)(tokens)[1], plain(tokens)[1]
     with pytest.raises(RuntimeError, match=r"freed, as FSDP does.*skip"):
         logits.argmax()
@@ -61,12 +61,12 @@ def under_fsdp(rank):
 
 
 def in_collectives(rank):
-    lazy, plain, tokens = pair()
+    lazy, plain, tokens = pair(the_device())
     results = []
     for model in (lazy, plain):
         summed, sent = [model(tokens.roll(rank, 0), with_loss=False).detach() for _ in range(2)]
         dist.all_reduce(summed)
-        dist.all_gather(gathered := [torch.empty(sent.shape) for _ in range(2)], sent)
+        dist.all_gather(gathered := [torch.empty(sent.shape, device=the_device()) for _ in range(2)], sent)
         results.append((summed, gathered))
     torch.testing.assert_close(*results)
     return lazy.head.reports

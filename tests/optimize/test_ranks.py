@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import apex
 from support.float8 import let_every_layer_gain
 from support.optimize import Decoder, fused, tokens
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 
 def steps(model, optimizer, batch, clip=None):
@@ -32,14 +32,14 @@ def distance(rank, way, precision):
 
 
 def distance_of_training(rank, way, precision):
-    model, batch = Decoder(), tokens(4)
+    model, batch = Decoder().to(the_device()), tokens(4).to(the_device())
     start, plain = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
     steps(plain, torch.optim.SGD(plain.parameters(), 0.1, 0.9), batch, 0.5)
     if way == "optimized, then sharded":
         apex.optimize(model)
     if "sharded" in way:
         for part in (*model.blocks, model):
-            fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+            fully_shard(part, mesh=init_device_mesh(the_device().type, (2,)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     apex.optimize(model, optimizer, precision=precision, clip_grad_norm=0.5)
     wrapped = DistributedDataParallel(model) if way == "DDP" else model

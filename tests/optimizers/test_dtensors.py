@@ -19,7 +19,7 @@ from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD, to_adamw_state_dict
 from apex.parallel.LARC import LARC
 from support import assert_close
 from support.optimizers import OPTIMIZERS, are_equal, fill_grads
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 BF16 = torch.bfloat16
 MAKERS = {
@@ -41,9 +41,10 @@ def network(dtype=torch.float32):
     return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
 
 
-def spread(model, kind, device="cpu"):
+def spread(model, kind):
+    model.to(the_device())
     if kind == "fsdp":
-        return averaging(model.to(device), mesh=init_device_mesh(device, (dist.get_world_size(),)))
+        return averaging(model, mesh=init_device_mesh(the_device().type, (dist.get_world_size(),)))
     mesh = mesh_of_two_dimensions()
     if kind == "hsdp":
         return averaging(model, mesh=mesh)
@@ -59,7 +60,7 @@ def averaging(model, mesh):
 
 @functools.cache
 def mesh_of_two_dimensions():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(the_device().type, (2, 2), mesh_dim_names=("outer", "inner"))
 
 
 def whole(tensors):
@@ -78,12 +79,12 @@ def train(model, optimizer, part=slice(None), clip=None):
     return whole(model.parameters()) + norms
 
 
-def against_one_process(rank, kind, device):
+def against_one_process(rank, kind):
     ranks = dist.get_world_size()
     part = {"tp": slice(None), "fsdp and tp": slice(rank // 2, None, 2)}.get(kind, slice(rank, None, ranks))
     cases = [(make, None) for make in MAKERS.values()] + [(MAKERS["sgd"], order) for order in (2, 1, math.inf)]
     for make, clip in cases:
-        model, plain = spread(network(), kind, device), network().to(device)
+        model, plain = spread(network(), kind), network().to(the_device())
         got = train(model, make(model.parameters()), part, clip)
         for mine, wanted in zip(got, train(plain, make(plain.parameters()), clip=clip), strict=True):
             assert_close(mine, wanted, roundings=2)
@@ -92,11 +93,11 @@ def against_one_process(rank, kind, device):
 
 @pytest.mark.parametrize(("ranks", "kind"), [(2, "fsdp"), (4, "fsdp"), (4, "hsdp"), (4, "tp"), (4, "fsdp and tp")])
 def test_every_optimizer_and_clipping_equal_one_process(ranks, kind):
-    assert on_ranks(ranks, against_one_process, kind, "cpu") == [len(MAKERS) + 3] * ranks
+    assert on_ranks(ranks, against_one_process, kind) == [len(MAKERS) + 3] * ranks
 
 
 def test_fsdp_on_the_kernels(one_rank, gpu):
-    assert against_one_process(0, "fsdp", "cuda") == len(MAKERS) + 3
+    assert against_one_process(0, "fsdp") == len(MAKERS) + 3
 
 
 def step_on_given_gradients(model, optimizer, seeds):
@@ -104,7 +105,8 @@ def step_on_given_gradients(model, optimizer, seeds):
         fill_grads(plain := list(network(model[0].weight.dtype).parameters()), seed)
         for p, source in zip(model.parameters(), plain):
             is_spread = isinstance(p, DTensor)
-            p.grad = distribute_tensor(source.grad, p.device_mesh, p.placements) if is_spread else source.grad
+            grad = source.grad.to(p.device)
+            p.grad = distribute_tensor(grad, p.device_mesh, p.placements) if is_spread else grad
         optimizer.step()
     return whole(model.parameters())
 
@@ -133,14 +135,18 @@ def checkpointed():
     return modes + [(MAKERS[name], torch.float32) for name in names]
 
 
+def in_one_process(rank):
+    models = [(network(dtype).to(the_device()), make) for make, dtype in checkpointed()]
+    return [step_on_given_gradients(model, make(model.parameters()), range(5)) for model, make in models]
+
+
 def test_a_distributed_checkpoint_loads_on_another_number_of_ranks(tmp_path):
     runs = [on_ranks(2, with_a_distributed_checkpoint, "fsdp", str(tmp_path), True)[0]]
     runs += [
         on_ranks(n, with_a_distributed_checkpoint, kind, str(tmp_path), False)[-1]
         for n, kind in [(3, "fsdp"), (4, "hsdp")]
     ]
-    for (make, dtype), *results in zip(checkpointed(), *runs, strict=True):
-        wanted = step_on_given_gradients(model := network(dtype), make(model.parameters()), range(5))
+    for (_, dtype), wanted, *results in zip(checkpointed(), on_ranks(1, in_one_process)[0], *runs, strict=True):
         for weights in results:
             if dtype == BF16:  # even the noise is that of one process
                 assert are_equal(weights, wanted)
@@ -149,15 +155,15 @@ def test_a_distributed_checkpoint_loads_on_another_number_of_ranks(tmp_path):
 
 
 def partial_and_overflowing(rank):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(the_device().type, (2,))
     p = nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [Replicate()]))
-    partial = DTensor.from_local(torch.full((4,), rank + 1.0), mesh, [Partial()])
+    partial = DTensor.from_local(torch.full((4,), rank + 1.0, device=the_device()), mesh, [Partial()])
     p.grad = partial.clone()
     FusedSGD([p], lr=1.0).step()
     p.grad = partial.clone()
     norm = clip_grad_norm_([p], 100.0)
 
-    flag, values = torch.zeros(1, dtype=torch.int32), torch.tensor([1.0, 1.0, 1.0, torch.nan])
+    flag, values = torch.zeros(1, dtype=torch.int32, device=the_device()), torch.tensor([1.0, 1.0, 1.0, torch.nan])
     with pytest.raises(RuntimeError, match="partial sum"):
         amp_C.multi_tensor_l2norm(0, flag, [[partial]], False)
     q = nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [Shard(0)]))

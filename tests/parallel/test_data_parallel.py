@@ -22,7 +22,7 @@ from apex.parallel.distributed import flat_dist_call, split_by_type
 from support import assert_close, no_host_sync, torchscript
 from support.data_parallel import Branches, branches_of, data, grads_of, loss_of, weights_of
 from support.optimizers import are_equal
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 STEPS = 5
 
@@ -138,27 +138,27 @@ def assert_summed(got, each_ranks, factor):
                 assert_close(grad, sum(present) * factor, roundings=4)
 
 
-def run_patterns(rank, device):
+def run_patterns(rank):
     ranks = dist.get_world_size()
     for pattern in PATTERNS:
         wanted = [gradients_in(pattern, Branches().double(), other) for other in range(ranks)]
         for options in OPTIONS:
-            model = Branches(seed=rank).to(device)
+            model = Branches(seed=rank).to(the_device())
             model.right.requires_grad_(pattern is not frozen_and_thawed)
             assert_summed(gradients_in(pattern, DistributedDataParallel(model, **options), rank), wanted, 1 / ranks)
         if pattern not in (two_forwards_two_backwards, retained_graph):  # whose first sum is summed again
-            model = DistributedDataParallel(Branches().to(device), message_size=1, gradient_average=False)
+            model = DistributedDataParallel(Branches().to(the_device()), message_size=1, gradient_average=False)
             assert_summed(gradients_in(pattern, model, rank), wanted, 1)
     return len(PATTERNS)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_pattern_gives_the_mean_gradient(ranks):
-    assert on_ranks(ranks, run_patterns, "cpu") == [len(PATTERNS)] * ranks
+    assert on_ranks(ranks, run_patterns) == [len(PATTERNS)] * ranks
 
 
 def test_every_pattern_on_ranks_that_share_a_gpu(gpu):
-    assert on_ranks(2, run_patterns, "cuda", device=gpu) == [len(PATTERNS)] * 2
+    assert on_ranks(2, run_patterns, device=gpu) == [len(PATTERNS)] * 2
 
 
 def test_a_nested_pass_is_reduced_once(one_rank, device):
@@ -169,13 +169,13 @@ def test_a_nested_pass_is_reduced_once(one_rank, device):
 
 def record_traffic(rank, pattern_name):
     """For each step, the sizes of the all-reduces, with 0 where the first layer's gradient was computed."""
-    model, log, all_reduce = DistributedDataParallel(Branches(), message_size=20), [], dist.all_reduce
+    model, log, all_reduce = DistributedDataParallel(Branches().to(the_device()), message_size=20), [], dist.all_reduce
     model.module.stem.weight.register_hook(lambda _: log.append(0))
     dist.all_reduce = lambda tensor, *args, **kwargs: log.append(tensor.numel()) or all_reduce(tensor, *args, **kwargs)
     steps = []
     for step in range(STEPS):
         model.zero_grad()
-        globals()[pattern_name](model, data(rank, step), rank, step)
+        globals()[pattern_name](model, data(rank, step, model), rank, step)
         steps.append(log[:])
         log.clear()
     return steps
@@ -204,11 +204,11 @@ class Normed(nn.Module):
 
 
 def with_batch_norms(rank):
-    overlapped, plain = DistributedDataParallel(Normed(), message_size=1), Normed()
+    overlapped, plain = DistributedDataParallel(Normed().to(the_device()), message_size=1), Normed().to(the_device())
     for step in range(STEPS):
         for model in (overlapped, plain):
             model.zero_grad()
-            model(data(rank, step), rank, step).backward()
+            model(data(rank, step, model), rank, step).backward()
         Reducer(plain).reduce()
         for got, want in zip(grads_of(overlapped), grads_of(plain)):
             torch.testing.assert_close(got, want)
@@ -227,14 +227,15 @@ def odd_gradients(rank):
     model.others = nn.ParameterList([*(torch.randn(3).to(dtype) for dtype in dtypes), torch.zeros(0)])
     model.frozen = nn.Parameter(torch.tensor([rank + 7]), requires_grad=False)
     model.register_buffer("own", torch.tensor(rank))
-    wrapper = DistributedDataParallel(model, message_size=4)
+    slope, row = torch.arange(24.0, device=the_device()).view(2, 3, 2, 2), torch.tensor([rank], device=the_device())
+    wrapper = DistributedDataParallel(model.to(the_device()), message_size=4)
     for _ in range(3):
         wrapper.zero_grad()
-        loss = model.table(torch.tensor([rank])).sum() + sum(p.real.sum() * (rank + 1) for p in model.others)
-        (loss + (model.conv.weight * torch.arange(24.0).view(2, 3, 2, 2) * (rank + 1)).sum()).backward()
+        loss = model.table(row).sum() + sum(p.real.sum() * (rank + 1) for p in model.others)
+        (loss + (model.conv.weight * slope * (rank + 1)).sum()).backward()
     assert model.table.weight.grad.is_sparse
     assert model.table.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5] + [0] * 7
-    assert torch.equal(model.conv.weight.grad, torch.arange(24.0).view(2, 3, 2, 2) * 1.5)
+    assert torch.equal(model.conv.weight.grad, slope * 1.5)
     assert [p.grad.tolist() for p in model.others] == [[1.5] * 3] * 4 + [[]]
     return model.frozen.item(), model.own.item(), model.conv.weight.detach()
 
@@ -247,7 +248,7 @@ def test_parameters_of_every_kind_are_broadcast_and_reduced_and_buffers_are_not(
 
 def wrap_unlike_models(rank):
     with pytest.raises(RuntimeError, match="rank 0 has 2 tensors with 9 elements, and rank 1 has 2 with 12"):
-        DistributedDataParallel(nn.Linear(2 + rank, 3))
+        DistributedDataParallel(nn.Linear(2 + rank, 3, device=the_device()))
     return True
 
 
@@ -257,7 +258,7 @@ def test_unlike_models_raise_on_every_rank():
 
 def train_under_amp(rank, steps, file, overflow_at):
     """Rank 1 alone overflows. A `file` that exists is resumed from, and one that does not is written."""
-    model = Branches(seed=rank)
+    model = Branches(seed=rank).to(the_device())
     model, optimizer = amp.initialize(model, FusedAdam(model.parameters(), lr=0.01), opt_level="O2", verbosity=0)
     scheduler, model = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), DistributedDataParallel(model, 20)
     parts = [model, optimizer, scheduler, amp]
@@ -291,13 +292,14 @@ def test_all_ranks_skip_an_overflow_and_o2_resumes_exactly(ranks, tmp_path):
 
 
 def reduce_by_hand(rank):
-    model = Branches(seed=rank)
+    model = Branches(seed=rank).to(the_device())
     reducer = Reducer(model)
     loss_of(model, rank, 0).backward()
     reducer.reduce()
     tensors = [torch.full((2, 3), rank + 1.0).t(), torch.tensor([2 * rank + 2]), torch.tensor(rank + 1.0).half()]
+    tensors = [tensor.to(the_device()) for tensor in tensors]
     Reducer({"a": tensors[:1], "b": ["text", None, tensors[1:]]}).reduce()
-    weight = nn.Parameter(torch.full((2,), float(rank)))
+    weight = nn.Parameter(torch.full((2,), float(rank), device=the_device()))
     flat_dist_call([weight], dist.broadcast, (1,))
     return grads_of(model), [tensor.flatten()[0].item() for tensor in (*tensors, weight)]
 
@@ -438,13 +440,13 @@ def test_training_equals_one_process_on_the_joined_data():
 
 
 def train_with_accumulation(rank):
-    model = DistributedDataParallel(Branches(seed=rank), message_size=20)
+    model = DistributedDataParallel(Branches(seed=rank).to(the_device()), message_size=20)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for step in range(STEPS):
         optimizer.zero_grad()
         with model.no_sync():
-            (model(data(rank, step)).square().mean() / 2).backward()
-        (model(data(rank + 3, step)).square().mean() / 2).backward()
+            (model(data(rank, step, model)).square().mean() / 2).backward()
+        (model(data(rank + 3, step, model)).square().mean() / 2).backward()
         optimizer.step()
     return weights_of(model)
 

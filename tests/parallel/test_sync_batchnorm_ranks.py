@@ -25,7 +25,7 @@ from support.batch_norm import (
     step,
     widened,
 )
-from support.ranks import on_ranks
+from support.ranks import is_on_nccl, on_ranks, the_device
 
 # The shape of a sample, the dtype, whether z is added, and the layer's options.
 CASES = [
@@ -44,8 +44,9 @@ def joined_data(sample, dtype, sizes, seed):
     return torch.cat(parts, 1).to(dtype)
 
 
-def compare_step(layer, rank, sizes, sample, dtype=torch.float32, added=False, device="cpu", seed=0):
+def compare_step(layer, rank, sizes, sample, dtype=torch.float32, added=False, seed=0):
     """Checks this rank's step against its share of one process's. `rank` and `sizes` count within its group."""
+    device, layer = the_device(), layer.to(the_device())
     x, z, dy = joined_data(sample, dtype, sizes, seed)
     own = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
     want = expected_step(layer, x, z if added else None, dy)
@@ -59,31 +60,29 @@ def compare_step(layer, rank, sizes, sample, dtype=torch.float32, added=False, d
     return [buffer.cpu().clone() for buffer in layer.buffers()]
 
 
-def train(rank, sizes, device):
+def train(rank, sizes):
     buffers = []
     for sample, dtype, added, options in CASES:
-        layer = make_layer(sample[0], device, dtype=torch.promote_types(dtype, torch.float32), **options)
+        layer = make_layer(sample[0], dtype=torch.promote_types(dtype, torch.float32), **options)
         for seed, batches in enumerate((sizes, sizes[::-1], sizes)):
             with replay_after(0):
-                buffers += compare_step(layer, rank, batches, sample, dtype, added, device, seed)
+                buffers += compare_step(layer, rank, batches, sample, dtype, added, seed)
     return buffers
 
 
 @pytest.mark.parametrize("sizes", [[3, 7], [0, 6, 1], [4, 0, 1, 4]], ids=str)
 def test_uneven_and_empty_batches(device, sizes):
-    if device.type == "cuda" and len(sizes) != 3:
-        pytest.skip("each rank takes seconds to start on a GPU")
-    first, *others = on_ranks(len(sizes), train, sizes, str(device), device=device)
+    first, *others = on_ranks(len(sizes), train, sizes, device=device)
     assert first and all(all(map(torch.equal, first, other)) for other in others)
 
 
 def collectives(rank):
-    layer, x = make_layer(4), torch.randn(3, 4)
-    with torch.profiler.profile() as profile:
+    layer, x = make_layer(4, the_device()), torch.randn(3, 4, device=the_device())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(layer, x, None, x)
         if rank == 0:  # the others would never answer
             step(layer.eval(), x, None, x)
-            make_layer(4, track_running_stats=False).eval()(x)
+            make_layer(4, the_device(), track_running_stats=False).eval()(x)
     return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
 
@@ -92,12 +91,13 @@ def test_one_collective_each_way_and_none_in_evaluation():
         assert len(names) == 2 and "gather" in names[0] and "reduce" in names[1]
 
 
-def edge_cases(rank, device):
-    layer = make_layer(4, device)
+def edge_cases(rank):
+    layer = make_layer(4, device := the_device())
     before = layer.running_var.clone()
-    with pytest.raises(ValueError, match="more than 1 value"):
-        layer(torch.randn(rank, 4, device=device))
-    assert layer.num_batches_tracked == 0
+    if not is_on_nccl():  # where the host does not learn the other ranks' counts
+        with pytest.raises(ValueError, match="more than 1 value"):
+            layer(torch.randn(rank, 4, device=device))
+        assert layer.num_batches_tracked == 0
 
     nothing = torch.randn(0, 4, device=device)
     assert not step(layer, nothing, None, nothing)["dweight"].any() and torch.equal(layer.running_var, before)
@@ -117,7 +117,7 @@ def edge_cases(rank, device):
 
 
 def test_ranks_that_do_not_look_alike(device):
-    assert on_ranks(2, edge_cases, str(device), device=device) == [True, True]
+    assert on_ranks(2, edge_cases, device=device) == [True, True]
 
 
 def differentiate_twice(rank):
@@ -131,17 +131,15 @@ def differentiate_twice(rank):
 
     wide = [widened(tensor) for tensor in (x, z, layer.weight, layer.bias)]
     want = penalty_gradients(formula(layer, *wide)[0], wide[0], dy.double(), wide[2])
+    layer, x, z, dy = (each.to(the_device()) for each in (layer, x, z, dy))
     part = x[own].requires_grad_()
     got = penalty_gradients(layer(part, z[own]), part, dy[own], layer.weight)
     dist.all_reduce(got[1])
     return [(got[0], want[0][own]), (got[1], want[1])]
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_a_gradient_of_a_gradient(backend, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("APEX_BACKEND", backend)
-    for pairs in on_ranks(3, differentiate_twice):
+def test_a_gradient_of_a_gradient(device):
+    for pairs in on_ranks(3, differentiate_twice, device=device):
         for got, want in pairs:
             assert_close(got, want, roundings=4)
 
@@ -152,11 +150,11 @@ def small_network():
     return nn.Sequential(*block, nn.Linear(16, 6, bias=False), nn.BatchNorm1d(6))
 
 
-def train_network(model, level, wrap, share):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def train_network(model, level, wrap, share, device="cpu"):
+    optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.01)
     model = wrap(amp.initialize(model, optimizer, opt_level=level, loss_scale=8.0, verbosity=0)[0])
     for _ in range(3):
-        x, target = torch.randn(12, 3, 3, 3)[share], torch.randn(12, 6)[share]
+        x, target = torch.randn(12, 3, 3, 3)[share].to(device), torch.randn(12, 6)[share].to(device)
         optimizer.zero_grad()
         with amp.scale_loss((model(x) - target).square().mean(), optimizer) as loss:
             loss.backward()
@@ -166,7 +164,7 @@ def train_network(model, level, wrap, share):
 
 def train_in_parallel(rank, level, is_ours):
     wrap = partial(DistributedDataParallel, message_size=1) if is_ours else nn.parallel.DistributedDataParallel
-    return train_network(convert_syncbn_model(small_network()), level, wrap, slice(rank, None, 2))
+    return train_network(convert_syncbn_model(small_network()), level, wrap, slice(rank, None, 2), the_device())
 
 
 @pytest.mark.parametrize("level, is_ours", [("O0", True), ("O0", False), ("O1", True), ("O2", True)])
@@ -213,7 +211,7 @@ def in_runs_of_two(rank):
     first_pair = dist.new_group([0, 1])
     if rank > 1:
         with pytest.raises(ValueError, match="not in the layer's process_group"):
-            SyncBatchNorm(4, process_group=first_pair)(torch.randn(3, 4))
+            SyncBatchNorm(4, process_group=first_pair, device=the_device())(torch.randn(3, 4, device=the_device()))
     return dist.get_process_group_ranks(group)
 
 

@@ -17,10 +17,6 @@ def forget_model_parallelism():
     utils._GLOBAL_NUM_MICROBATCHES_CALCULATOR = utils._GLOBAL_TIMERS = None
 
 
-def the_device():
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def pretend(tensor=(1, 0), pipeline=(1, 0)):
     """Sets (size, rank) on both axes, with no process group."""
     parallel_state.set_tensor_model_parallel_world_size(tensor[0])
@@ -30,19 +26,13 @@ def pretend(tensor=(1, 0), pipeline=(1, 0)):
 
 
 def check_on_ranks(size, *checks, device="cpu"):
-    """Runs each function, or (function, *arguments), on `size` ranks. A GPU is hidden unless it is `device`.
-
-    Ranks on a GPU are slow to start, so a test gives them all its checks at once.
-    """
+    """Runs each function, or (function, *arguments), on `size` ranks. Ranks on a GPU are slow to start."""
     calls = [check if isinstance(check, tuple) else (check,) for check in checks]
     jobs = [(function.__code__.co_filename, function.__name__, arguments) for function, *arguments in calls]
-    return on_ranks(size, _run_checks, jobs, torch.device(device).type, device=device)
+    return on_ranks(size, _run_checks, jobs, device=device)
 
 
-def _run_checks(rank, jobs, device):
-    if device == "cpu":
-        torch.cuda.is_available = lambda: False
-    torch.backends.cudnn.allow_tf32 = False
+def _run_checks(rank, jobs):
     for file, name, arguments in jobs:
         torch.manual_seed(0)
         result = runpy.run_path(file)[name](rank, *arguments)

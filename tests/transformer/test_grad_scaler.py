@@ -6,7 +6,8 @@ from apex.optimizers import FusedAdam
 from apex.transformer import parallel_state
 from apex.transformer.amp import GradScaler
 from support import assert_close, no_host_sync
-from support.transformer import check_on_ranks, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
 

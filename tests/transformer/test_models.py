@@ -12,7 +12,8 @@ from apex.transformer import parallel_state, tensor_parallel
 from apex.transformer.pipeline_parallel import build_model, get_forward_backward_func, utils
 from apex.transformer.testing import BertModel, Config, GPTModel, finish_gradients
 from support import ROOT, assert_close
-from support.transformer import check_on_ranks, pretend, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks, pretend
 
 CONFIG = Config(vocab_size=12, max_sequence_length=6, hidden_size=8, num_layers=8, num_attention_heads=2)
 MODELS = {"gpt": GPTModel, "bert": BertModel}
@@ -123,10 +124,10 @@ def test_bert_sees_later_tokens_but_no_padding():
 
 def dropout_keeps_replicated_gradients_equal(rank):
     parallel_state.initialize_model_parallel(2)
-    batch, grads = inputs("gpt", 2), []
+    batch, grads = [values.to(the_device()) for values in inputs("gpt", 2)], []
     for checkpoint in (False, True):
         tensor_parallel.model_parallel_cuda_manual_seed(3)
-        model = GPTModel(dataclasses.replace(CONFIG, dropout=0.3))
+        model = GPTModel(dataclasses.replace(CONFIG, dropout=0.3)).to(the_device())
         model(*batch, checkpoint).mean().backward()
         grads.append(model.positions.grad)
     assert torch.equal(*grads)

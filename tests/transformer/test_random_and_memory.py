@@ -6,7 +6,8 @@ from apex.transformer import tensor_parallel
 from apex.transformer.tensor_parallel import checkpoint, memory
 from apex.transformer.tensor_parallel.random import CheckpointFunction
 from support import saved_tensors
-from support.transformer import pretend, the_device
+from support.ranks import the_device
+from support.transformer import pretend
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from apex.transformer.pipeline_parallel import build_model, get_forward_backward
 from apex.transformer.pipeline_parallel import p2p_communication as p2p
 from apex.transformer.pipeline_parallel.schedules.common import backward_step, forward_step
 from support import assert_close
-from support.transformer import check_on_ranks, pretend, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks, pretend
 
 SHAPE = (1, 3)
 OPTIONS = {"forward_only": False, "tensor_shape": SHAPE, "dtype": torch.float64}
@@ -64,6 +65,31 @@ def live_activations(rank, microbatches):
 @pytest.mark.parametrize("microbatches", [2, 4, 32])
 def test_1f1b_keeps_no_more_activations_than_there_are_stages(microbatches):
     check_on_ranks(4, (live_activations, microbatches))
+
+
+def large_messages(rank, stages, chunks):
+    """Of 8 MB. NCCL buffers small ones, so that sends which wait for each other would go unnoticed."""
+    run, _ = start(stages, 2 * stages, chunks)
+    models = build_model(Stage, False, chunks)
+    for model in models:
+        model.load_state_dict(models[0].state_dict())  # all ranks drew the same
+    x = torch.randn(2 * stages, 1, 3, dtype=torch.float64).to(the_device())
+    rows, layer = 2**23 // 24 + 1, copy.deepcopy(models[0])
+
+    def widening(batch, model):
+        return model(batch[0].expand(rows, 1, 3)), lambda y: (y.mean(), None)
+
+    run(widening, [x], models, **OPTIONS | {"tensor_shape": (rows, 1, 3)})
+    for _ in range(stages * len(models)):
+        x = nn.Linear.forward(layer, x).tanh()
+    x.mean().backward()
+    dist.all_reduce(total := sum(model.weight.grad for model in models))
+    assert_close(total, layer.weight.grad, roundings=100)  # sums over 350,000 rows
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_large_messages_do_not_block_each_other(stages):
+    check_on_ranks(stages, (large_messages, stages, None), (large_messages, stages, 2))
 
 
 def order_of_callbacks(rank, chunks, with_sync_func, expected):
@@ -152,7 +178,7 @@ def encoder_and_decoder(rank, split, returns_both):
     (model,) = build_model(Stage, False, None, ModelType.encoder_and_decoder)
     ends = {"pre_process": rank in (0, split), "post_process": rank in (split - 1, 3)}
     assert model.roles == {**ends, "add_encoder": rank < split, "add_decoder": rank >= split}
-    sources, targets = (torch.randn(3, length, 1, 3, dtype=torch.float64) for length in (5, 2))
+    sources, targets = (torch.randn(3, length, 1, 3, dtype=torch.float64).to(the_device()) for length in (5, 2))
 
     def translating(batch, model):
         output = translate(rank, split, model.weight, batch[0][0], batch[1][0], model.received)

@@ -13,7 +13,8 @@ from apex.transformer.tensor_parallel import ColumnParallelLinear as Column
 from apex.transformer.tensor_parallel import RowParallelLinear as Row
 from apex.transformer.tensor_parallel import VocabParallelEmbedding, mappings, vocab_parallel_cross_entropy
 from support import FLOATS, assert_close, saved_tensors
-from support.transformer import check_on_ranks, pretend, the_device
+from support.ranks import is_on_nccl, the_device
+from support.transformer import check_on_ranks, pretend
 
 WHOLE = {"use_cpu_initialization": True, "keep_master_weight_for_test": True, "params_dtype": torch.float64}
 
@@ -196,7 +197,7 @@ CHECKS = (each_mapping, linear_layers, embedding, cross_entropy, second_derivati
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_shards_together_equal_the_unsplit_operation(size):
-    check_on_ranks(size, *CHECKS)
+    check_on_ranks(size, *CHECKS, *[a_real_vocabulary] * is_on_nccl())
 
 
 def test_on_ranks_that_share_a_gpu(gpu):

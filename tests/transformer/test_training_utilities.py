@@ -12,7 +12,8 @@ from apex.transformer._data import MegatronPretrainingRandomSampler, MegatronPre
 from apex.transformer.microbatches import build_num_microbatches_calculator as calculator
 from apex.transformer.pipeline_parallel import _timers, utils
 from apex.transformer.pipeline_parallel.schedules.common import _get_params_for_weight_decay_optimization
-from support.transformer import check_on_ranks, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks
 
 
 @given(st.integers(1, 40), st.integers(0, 39), st.integers(1, 4), st.integers(1, 3), st.booleans())

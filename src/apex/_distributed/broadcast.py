@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._distributed.buckets.layout import FlatLayout, partition
-from apex._distributed.collectives import all_gather
+from apex._distributed.collectives import all_gather, naming_lost_ranks
 
 _BROADCAST_ELEMENTS = 2**25  # bounds the temporary
 
 
+@naming_lost_ranks
 @torch.no_grad()
 def broadcast_parameters(params: Iterable[Tensor], group: Any = None) -> None:
     """Give every rank the values of the group's first. Raises on all of them if their sizes differ."""

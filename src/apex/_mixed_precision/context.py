@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from apex._mixed_precision.masters import Masters
-from apex._ops.multi_tensor import Scalar
+from apex._ops.multi_tensor import Scalar, beside
 
 
 class StepContext(NamedTuple):
@@ -19,7 +19,8 @@ class StepContext(NamedTuple):
         """With gradients multiplied by `factor` as well."""
         if factor is None:
             return self
-        return self._replace(inverse_scale=factor if self.inverse_scale is None else self.inverse_scale * factor)
+        before = self.inverse_scale
+        return self._replace(inverse_scale=factor if before is None else before * beside(before, factor))
 
     def skipped_by(self, overflow: Tensor | None) -> "StepContext":
         """With one more flag."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import Outcome, Plan, Rule, Scalar, TensorLists, Work, foreach
+from apex._ops.multi_tensor import Outcome, Plan, Rule, Scalar, TensorLists, Work, beside, foreach
 from apex._ops.scaling import NORM, PEAK
 from apex._runtime.precision import compute_dtype
 
@@ -32,6 +32,7 @@ def clip_by_norm(grads: Sequence[Tensor], max_norm: Scalar, norm_type: float, er
 
 def clipped_factor(factor: Scalar, norm: Scalar, limit: float) -> Scalar:
     """`factor`, made smaller where it would leave gradients of this `norm` with a norm above `limit`."""
+    factor = beside(norm, factor)
     excess = (norm * factor + 1e-6) / limit
     return factor / (excess.clamp(min=1.0) if isinstance(excess, Tensor) else max(excess, 1.0))
 

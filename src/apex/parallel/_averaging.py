@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._distributed.buckets import (
@@ -19,7 +18,9 @@ from apex._distributed.buckets import (
     partition,
     watch_gradient,
 )
+from apex._distributed.collectives import all_reduce, wait_for
 from apex._distributed.flat import flat_views
+from apex._distributed.streams import Streams
 from apex._ops import scaling
 from apex._runtime.precision import HALF_DTYPES
 from apex._runtime.torch_private import parameters_of
@@ -63,7 +64,7 @@ class Bucket:
                 sources.append(grad if grad.layout is torch.strided else grad.to_dense())
                 targets.append(view)
         self._scale(sources, targets, factor)
-        self._work = dist.all_reduce(self._flat, async_op=True)
+        self._work = all_reduce(self._flat, None, async_op=True)
 
     def receive(self, destinations: dict[int, Tensor], factor: float) -> None:
         self._wait()
@@ -73,7 +74,7 @@ class Bucket:
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work is not None:
-            work.wait()
+            wait_for(work)
 
     def _scale(self, sources: list[Tensor], targets: list[Tensor], factor: float) -> None:
         if self._flat.is_complex():
@@ -128,13 +129,12 @@ class Averager:
                 index = next((i for i, p in enumerate(self._params) if p is parameter), -1)
             self._schedule.begin()
         if self.options.overlaps and index >= 0:
-            if parameter.is_cuda:
-                self._streams.add(torch.accelerator.current_stream(parameter.device))
+            self._streams.note(parameter.device)
             self._schedule.arrive(index, self._send)
 
     def _start_afresh(self) -> None:
         self._schedule = Schedule(None)
-        self._streams: set[Any] = set()  # those on which gradients have been computed
+        self._streams = Streams()
         self._plan(set())
 
     def _plan(self, indices: set[int]) -> None:
@@ -157,15 +157,13 @@ class Averager:
 
     @torch.no_grad()
     def _send(self, number: int) -> None:
-        if len(self._streams) > 1:
-            for stream in self._streams:
-                torch.accelerator.current_stream(stream.device).wait_stream(stream)
+        self._streams.join()
         self._buckets[number].send(self.options.before)
 
     @torch.no_grad()
     def _finish(self) -> None:
         params, device = self._params, self._params[0].device
-        self._streams.clear()  # autograd has made this stream wait for them
+        self._streams.forget()
         self._is_followed = False
         grads = {index: grad for index, p in enumerate(params) if (grad := p.grad) is not None}
         kinds = dict.fromkeys(grads, _DENSE)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from apex._distributed.broadcast import broadcast_parameters
 from apex._distributed.buckets import grouped, largest_on_any_rank
-from apex._distributed.collectives import require_process_group
+from apex._distributed.collectives import naming_lost_ranks, require_process_group
 from apex._distributed.flat import flatten, unflatten
 
 
@@ -20,6 +20,7 @@ def split_by_type(tensors: Iterable[Tensor]) -> "collections.OrderedDict[str, li
     return collections.OrderedDict((group[0].type(), group) for group in groups)
 
 
+@naming_lost_ranks
 @torch.no_grad()
 def apply_flat_dist_call(
     bucket: Sequence[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None

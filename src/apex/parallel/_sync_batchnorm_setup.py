@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from apex._distributed.collectives import has_process_group
+from apex._distributed.collectives import has_process_group, new_group
 from apex.parallel.optimized_sync_batchnorm import SyncBatchNorm
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -60,4 +60,5 @@ def create_syncbn_process_group(group_size: int) -> Any:
         )
     if group_size < 0 or dist.get_world_size() % group_size:
         raise AssertionError(f"the group size is {group_size}, but must divide the {dist.get_world_size()} ranks.")
-    return dist.new_subgroups(group_size)[0]
+    runs = [list(range(first, first + group_size)) for first in range(0, dist.get_world_size(), group_size)]
+    return list(map(new_group, runs))[dist.get_rank() // group_size]

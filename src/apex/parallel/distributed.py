@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._distributed import flat as _flat
+from apex._distributed.agreement import check_agreement
 from apex._distributed.broadcast import broadcast_parameters
 from apex._distributed.collectives import require_process_group
 from apex._runtime import gate
@@ -24,6 +25,8 @@ __all__ = [
     "split_by_type",
     "unflatten",
 ]
+
+_AGREED = ("message_size", "delay_allreduce", "allreduce_always_fp32", "gradient_average", "gradient_predivide_factor")
 
 
 def flatten(bucket: Sequence[Tensor]) -> Tensor:
@@ -84,6 +87,8 @@ class DistributedDataParallel(nn.Module):
         self.num_allreduce_streams, self.allreduce_communicators = num_allreduce_streams, allreduce_communicators
         self.gradient_average, self.gradient_predivide_factor = gradient_average, gradient_predivide_factor
         self.gradient_average_split_factor, self.prof = gradient_average_split_factor, prof
+        if (first := next(module.parameters(), None)) is not None:
+            check_agreement({name: float(getattr(self, name) or 0) for name in _AGREED}, None, first.device)
         broadcast_parameters(module.parameters())
         self._averager = Averager(module, self._options())
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._distributed.collectives import all_gather, reduce_scatter
+from apex._distributed.collectives import all_gather, all_reduce, reduce_scatter, wait_for
 from apex.transformer import parallel_state
 from apex.transformer._checks import share_of
 
@@ -21,7 +21,7 @@ class Pending(NamedTuple):
 
     def get(self) -> Tensor:
         if self.work is not None:
-            self.work.wait()
+            wait_for(self.work)
         return self.tensor
 
 
@@ -48,7 +48,7 @@ def own_piece(x: Tensor, dim: int) -> Tensor:
 
 
 def sum_in_place(x: Tensor, overlap: bool = False) -> Pending:
-    return Pending(x, dist.all_reduce(x, group=tensor_group(), async_op=overlap))
+    return Pending(x, all_reduce(x, tensor_group(), overlap))
 
 
 def summed(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from apex._distributed.collectives import new_group
 from apex.transformer._topology import AXES, Topology
 
 
@@ -28,7 +29,7 @@ def make_groups(
             continue
         backend = p2p_backend if kind == "pipeline" or kind not in AXES else default_backend
         for ranks in topology.groups(kind):
-            group = dist.new_group(ranks, backend=backend)
+            group = new_group(ranks, backend)
             if rank in ranks:
                 memberships[kind] = Membership(group, ranks, ranks.index(rank))
     return memberships

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import logging
 
+import torch
 import torch.distributed as dist
 
-from apex._distributed.collectives import has_process_group
+from apex._distributed.agreement import check_agreement
+from apex._distributed.collectives import has_process_group, takes
 from apex.transformer._checks import positive
 from apex.transformer._groups import State, make_groups
 from apex.transformer._topology import Topology
@@ -47,6 +49,10 @@ def initialize_model_parallel(
     for backend in (default_backend, p2p_backend, "mpi" if init_mpi_proc_group else None):
         if backend is not None and ":" not in backend and not dist.is_backend_available(backend):
             raise RuntimeError(f"the backend {backend!r} is not available in this build of PyTorch.")
+    # Callers may choose their GPU only afterwards, and NCCL must not start on a wrong one.
+    if takes(None, cpu := torch.device("cpu")) or dist.group.WORLD.bound_device_id:  # type: ignore[union-attr]
+        sizes = {"the tensor size": tensor, "the pipeline size": pipeline, "the virtual size": virtual_size}
+        check_agreement({**sizes, "the split rank": topology.split, "use_fp8_": bool(use_fp8_)}, None, cpu)
 
     memberships = make_groups(topology, use_fp8_, default_backend, p2p_backend)
     if init_mpi_proc_group:

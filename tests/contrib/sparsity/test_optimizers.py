@@ -17,7 +17,7 @@ from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.parallel.LARC import LARC
 from support import assert_close, no_host_sync
 from support.amp import backward
-from support.ranks import on_ranks
+from support.ranks import is_on_nccl, on_ranks, the_device
 from support.sparsity import is_two_of_four, mask_of, mlp, register
 
 PLAIN = {
@@ -239,7 +239,7 @@ SHARDED = {
 def sharded_and_whole(rank, name, hooks_late):
     results = []
     for make in SHARDED[name]:
-        model = mlp()
+        model = mlp(the_device())
         optimizer = make(model.parameters())
         register(model, None if hooks_late else optimizer, allow_recompute_mask=True)
         train(model, optimizer, 2)
@@ -274,13 +274,13 @@ def test_a_sharded_optimizer_on_each_path(name, device, one_rank):
 
 
 def pruned_weight(rank):
-    model = mlp()
+    model = mlp(the_device())
     ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
     return model[2].weight.detach()
 
 
 def test_pruning_in_a_group_with_no_named_backend():
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not is_on_nccl():
         pytest.skip("that group would want a GPU for each rank")
     first, second = on_ranks(2, pruned_weight, backend=None)
     assert is_two_of_four(first) and torch.equal(first, second)
@@ -289,9 +289,9 @@ def test_pruning_in_a_group_with_no_named_backend():
 def under_fsdp(rank):
     results = []
     for is_sharded in (False, True):
-        model = mlp()
+        model = mlp(the_device())
         if is_sharded:
-            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+            fully_shard(model, mesh=init_device_mesh(the_device().type, (2,)))
         optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-20)  # on gloo, PyTorch 2.8 does not average
         register(model, optimizer, allow_permutation=is_sharded, allow_recompute_mask=True)
         for _ in range(2):

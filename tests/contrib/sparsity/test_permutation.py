@@ -13,7 +13,7 @@ from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.permutation_search_kernels import sum_after_2_to_4
 from apex.normalization import FusedLayerNorm
 from support import assert_close
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 from support.sparsity import DEVICES, is_two_of_four, mask_of, mlp, randomised, register
 
 
@@ -327,12 +327,12 @@ def test_wide_runs_take_the_search_with_a_time_limit(monkeypatch):
 def prune_on_a_rank(rank, is_pipeline):
     torch.manual_seed(0)
     widths = [6, 32, 48, 32, 8][: 3 + rank if is_pipeline else None]
-    model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+    model = nn.Sequential(*map(nn.Linear, widths, widths[1:])).to(the_device())
     wrapped = model if is_pipeline else nn.parallel.DistributedDataParallel(model)
     Permutation.set_identical_seed(rank)
     register(wrapped, allow_recompute_mask=True)
     ASP.compute_sparse_masks()
-    wrapped(torch.ones(6)).sum().backward()
+    wrapped(torch.ones(6, device=the_device())).sum().backward()
     assert Permutation.get_permutation_stats()[2] == []
     return torch.cat([p.detach().flatten() for p in model.parameters()])
 

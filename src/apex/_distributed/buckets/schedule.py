@@ -3,6 +3,8 @@
 A round is always: all buckets but the last in an agreed order, a vote on whether anything was unusual, the last
 bucket. A bucket leaves when a gradient arrives that is known to come after all of its own, whether or not those came.
 One that comes later than that is unusual: the ranks then compare notes, and send its bucket again.
+
+NCCL also needs a bucket to leave at the same point among the other calls of backward on every rank.
 """
 
 import bisect
@@ -14,7 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from apex._runtime.torch_private import collective_counter
+from apex._distributed.collectives import all_reduce, device_for, wait_for
+from apex._runtime.torch_private.groups import collective_counter
 from apex._runtime.upload import is_capturing
 
 Send = Callable[[int], None]
@@ -25,6 +28,10 @@ _SPOILT, _LATE = 1, 2  # why a gradient must be sent again: its backward pass fa
 class Schedule:
     """Parameters and buckets are known by their numbers, which must be the same on all ranks of `group`."""
 
+    # Set by whatever sends and receives during backward. No gradient is sure to come between two such exchanges on
+    # every rank, and groups do not count them, so buckets then wait for the end.
+    backward_has_messages = False
+
     def __init__(self, group: Any) -> None:
         self._group = group
         # What the ranks have agreed on.
@@ -34,6 +41,7 @@ class Schedule:
         # If backward has collectives of its own, such as SyncBatchNorm's, buckets may leave only at points that
         # every rank passes: the gradients that come right after one.
         self._anchors: set[int] | None = None
+        self._any_has_messages = False
         self._sent = 0
         self._resend: dict[int, int] = {}
         self.plan([], 0)
@@ -56,8 +64,13 @@ class Schedule:
         triggers = set(self._places if self._anchors is None else self._anchors) - self._late - self._repeated
         self._due_after = {index: bisect.bisect_right(early_ends, self._places[index]) for index in triggers}
 
-    def begin(self) -> None:
-        """Start a round. One that a failure left unfinished goes on, since other ranks may be waiting in it."""
+    def begin(self, check: Callable[[], None] | None = None) -> None:
+        """Start a round. One that a failure left unfinished goes on, since other ranks may be waiting in it.
+
+        `check` is a collective that must pass before any bucket leaves. It runs at the end, where all ranks meet.
+        """
+        self._check = check
+        self._overlaps = not (check or self.backward_has_messages or self._any_has_messages)
         if self._sent:
             self._resend = {index: _SPOILT for index, turn in self._turn_of.items() if turn < self._sent}
         self._arrivals: dict[int, bool] = {}  # in order: whether each came right after a collective of someone else's
@@ -73,23 +86,26 @@ class Schedule:
         arrivals[index] = self._count_collectives() != self._collectives and self._others_have_communicated()
         if self._turn_of.get(index, sent) < sent:
             self._resend.setdefault(index, _LATE)
-        if self._due_after.get(index, 0) > sent:
+        if self._overlaps and self._due_after.get(index, 0) > sent:
             self._send_up_to(self._due_after[index], send)
 
     def finish(self, send: Send, device: torch.device, is_unusual: bool = False) -> bool:
         """Send all that is left. Returns whether any rank said `is_unusual`, or the order has changed."""
         self._others_have_communicated()
+        if self._check is not None:
+            self._check()
         has_news = bool(
             self._resend
             or not self._arrivals.keys() <= self._places.keys()
             or (self._saw_others and self._anchors is None)
         )
         self._send_up_to(len(self._sequence) - 1, send)
-        has_news, is_unusual = map(bool, largest_on_any_rank([has_news, is_unusual], device, self._group))
+        vote = largest_on_any_rank([has_news, is_unusual, self.backward_has_messages], device, self._group)
+        has_news, is_unusual, self._any_has_messages = map(bool, vote)
         self._send_up_to(len(self._sequence), send)
         if has_news:
             self._compare_notes(send, device)
-        self._sent, self._resend = 0, {}
+        self._sent, self._resend, self._check = 0, {}, None
         return has_news or is_unusual
 
     def _send_up_to(self, end: int, send: Send) -> None:
@@ -131,7 +147,7 @@ def largest_on_any_rank(values: list[Any], device: torch.device, group: Any) -> 
     """
     if dist.get_world_size(group) == 1 or is_capturing(device):
         return values
-    return _largest(values, device, group)
+    return _largest(values, device_for(group, device), group)
 
 
 def _largest(values: list[Any], device: torch.device, group: Any) -> list[Any]:
@@ -139,7 +155,7 @@ def _largest(values: list[Any], device: torch.device, group: Any) -> list[Any]:
         _SIDE_STREAMS[device] = torch.cuda.Stream(device)
     with torch.cuda.stream(_SIDE_STREAMS[device]) if device.type == "cuda" else contextlib.nullcontext():
         table = torch.tensor(values, dtype=torch.float32, device=device)
-        dist.all_reduce(table, dist.ReduceOp.MAX, group, async_op=True).wait()
+        wait_for(all_reduce(table, group, async_op=True, largest=True))
         return table.tolist()
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._distributed.collectives import all_gather, has_process_group
+from apex._distributed.collectives import all_gather, all_reduce, has_process_group
 from apex._runtime.gate import is_free_to_read
 
 
@@ -41,7 +41,7 @@ def summed(vector: Tensor, group: Any) -> Tensor:
         return vector
     if torch.is_grad_enabled():
         return _Sum.apply(vector, group)
-    dist.all_reduce(vector, group=group)
+    all_reduce(vector, group)
     return vector
 
 

@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._distributed.collectives import all_gather
+from apex._distributed.collectives import all_gather, all_reduce
 from apex._ops.head.formula import Formula, Head, head_of, merged
 from apex._ops.head.passes import Pull
 from apex._ops.weight_gradient import product_into
 from apex._runtime.precision import autocast_off, compute_dtype
-from apex._runtime.torch_private.checked import assert_on_device, group_named
+from apex._runtime.torch_private.checked import assert_on_device
+from apex._runtime.torch_private.groups import group_named
+from apex._runtime.upload import is_capturing
 
 MOST_ROWS = 8192  # in a chunk. Each chunk reads and writes the weight's whole gradient, so they should be few
 FEW_CHUNKS = 2  # whose gradients may be added in bfloat16: that errs by a fifth more than rounding once
@@ -119,7 +121,7 @@ def sweep(
         if gradients.dx is not None and count < total:
             gradients.dx[count:] = 0
         if gradients.dx is not None and count and group is not None:
-            dist.all_reduce(gradients.dx[:count], group=group)
+            all_reduce(gradients.dx[:count], group)
         for gradient in () if count else gradients[1:3]:
             if gradient is not None:
                 gradient.zero_()
@@ -181,7 +183,7 @@ def _may_wait(target: Tensor, options: Options) -> bool:
     """Whether the host is to read how many tokens count, and leave out the others."""
     if not target.is_cuda:
         return True
-    return options.skips and target.shape[0] > FEW_ROWS and not torch.cuda.is_current_stream_capturing()
+    return options.skips and target.shape[0] > FEW_ROWS and not is_capturing(target.device)
 
 
 def _rows_to_compute(head: Head, tally: Tensor, waits: bool) -> int:

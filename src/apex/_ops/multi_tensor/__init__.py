@@ -2,6 +2,6 @@
 
 from apex._ops.multi_tensor.engine import TensorLists
 from apex._ops.multi_tensor.plan import AT_ONCE, Plan
-from apex._ops.multi_tensor.rule import Columns, Measures, Outcome, Rule, Scalar, Work
+from apex._ops.multi_tensor.rule import Columns, Measures, Outcome, Rule, Scalar, Work, beside
 
-__all__ = ["AT_ONCE", "Columns", "Measures", "Outcome", "Plan", "Rule", "Scalar", "TensorLists", "Work"]
+__all__ = ["AT_ONCE", "Columns", "Measures", "Outcome", "Plan", "Rule", "Scalar", "TensorLists", "Work", "beside"]

@@ -14,6 +14,11 @@ Columns = Sequence[Any]  # lists of tensors, of which the i-th ones belong toget
 Outcome = tuple[Columns, Sequence[Tensor]]
 
 
+def beside(other: Scalar, scalar: Scalar) -> Scalar:
+    """`scalar`, where it can be combined with `other`. A model may span several devices."""
+    return scalar.to(other.device) if isinstance(scalar, Tensor) and isinstance(other, Tensor) else scalar
+
+
 class Work(list[Any]):
     """The lists as a twin gets them, and the source of its temporaries."""
 

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._distributed.collectives import all_reduce, device_for
 from apex._ops.multi_tensor.rule import Columns
 from apex._runtime.upload import upload
 
-# For each process group over which tensors are split: its kind of device, and their positions in the lists.
-Splits = dict[Any, tuple[str, Sequence[int]]]
+# For each process group over which tensors are split: their positions in the lists.
+Splits = dict[Any, Sequence[int]]
 
 
 def dtensor_type() -> Any:
@@ -45,7 +46,7 @@ def local_shards(columns: Columns) -> tuple[Columns, Splits] | None:
             if placement.is_partial():
                 raise RuntimeError(f"the tensor at position {positions[0]} is a partial sum. Redistribute it first.")
             if not placement.is_replicate():
-                splits.setdefault(mesh.get_group(dimension), (mesh.device_type, []))[1].extend(positions)
+                splits.setdefault(mesh.get_group(dimension), []).extend(positions)
     with torch.no_grad():
         return [column and [t.to_local() if isinstance(t, kind) else t for t in column] for column in columns], splits
 
@@ -75,9 +76,9 @@ def measures_of_wholes(each: Tensor, measure: str, splits: Splits) -> Tensor:
     bits = torch.int32 if each.dtype == torch.float32 else torch.int64
     # As integers, magnitudes keep their order and NaN is the largest. A maximum of floats might drop it.
     values = each.square() if measure == "norm" else each.abs().view(bits)
-    for group, (device_type, positions) in splits.items():
-        reduced = values.to(device_type, copy=True)
-        dist.all_reduce(reduced, dist.ReduceOp.SUM if measure == "norm" else dist.ReduceOp.MAX, group)
+    for group, positions in splits.items():
+        reduced = values.to(device_for(group, each.device), copy=True)
+        all_reduce(reduced, group, largest=measure != "norm")
         if len(positions) == values.shape[1]:
             values = reduced.to(each.device)
         else:
@@ -88,7 +89,7 @@ def measures_of_wholes(each: Tensor, measure: str, splits: Splits) -> Tensor:
 
 def share_flag(flag: Tensor, splits: Splits) -> None:
     """Set `flag` if it is set on any rank that holds a part."""
-    for group, (device_type, _) in splits.items():
-        reduced = (flag != 0).to(device_type, torch.int32)
-        dist.all_reduce(reduced, dist.ReduceOp.MAX, group)
+    for group in splits:
+        reduced = (flag != 0).to(device_for(group, flag.device), torch.int32)
+        all_reduce(reduced, group, largest=True)
         flag.masked_fill_(reduced.to(flag.device) != 0, 1)

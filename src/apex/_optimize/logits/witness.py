@@ -7,6 +7,7 @@ from torch import Tensor
 
 from apex._runtime.precision import autocast_off, compute_dtype
 from apex._runtime.torch_private import version_of
+from apex._runtime.upload import is_capturing
 
 SAMPLED = 128  # features of each row. Reading all of a large head would take a noticeable part of a step
 
@@ -15,7 +16,7 @@ class Witness:
     """Optimizers and writes through `.data` may leave a tensor's version as it is, so this keeps a sum of each row."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.facts, self.is_captured = tensor, _facts(tensor), _is_capturing(tensor)
+        self.tensor, self.facts, self.is_captured = tensor, _facts(tensor), is_capturing(tensor.device)
         self.sums = None if self.is_captured else _sums(tensor)
 
 
@@ -27,7 +28,7 @@ def check_memory(witnesses: Sequence[Witness]) -> None:
             raise _gone("the head's weight has been freed, as FSDP does", "inside the model's forward")
         if _facts(tensor) != witness.facts:
             raise _changed()
-        if witness.is_captured and not _is_capturing(tensor):
+        if witness.is_captured and not is_capturing(tensor.device):
             raise _gone("they belong to a CUDA graph", "during its capture")
 
 
@@ -35,7 +36,7 @@ def begin_check(witnesses: Sequence[Witness]) -> Callable[[], None]:
     """Checks the memory now. The result checks the values, and so waits for the work that is queued by now."""
     check_memory(witnesses)
     some = witnesses[0].tensor
-    if _is_capturing(some):
+    if is_capturing(some.device):
         return lambda: None
     now, then = torch.cat([_sums(w.tensor) for w in witnesses]), torch.cat([w.sums for w in witnesses])  # type: ignore[misc]
     differs = (now != then).any().to("cpu", non_blocking=some.is_cuda)
@@ -60,10 +61,6 @@ def _sums(tensor: Tensor) -> Tensor:
     with autocast_off(tensor):
         rows = tensor.reshape(-1, 1) if tensor.numel() == tensor.shape[-1] else tensor[..., :SAMPLED]
         return rows.sum(-1, dtype=wide).reshape(-1).view(torch.int32)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _changed() -> RuntimeError:

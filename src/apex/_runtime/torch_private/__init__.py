@@ -155,16 +155,6 @@ def after_outermost_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
-def collective_counter(group: Any) -> Callable[[], int]:
-    """Reads a count that changes with every collective on `group`. It stays 0 for a backend that keeps none."""
-    group = group or torch.distributed.group.WORLD
-    try:
-        group._get_sequence_number_for_group()
-    except RuntimeError:
-        return int
-    return group._get_sequence_number_for_group
-
-
 def parameters_of(module: torch.nn.Module) -> list[Tensor]:
     """`list(module.parameters())` in a third of the time."""
     found: dict[int, Any] = {}

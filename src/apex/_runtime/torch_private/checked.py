@@ -1,7 +1,5 @@
 """Private names that the head relies on."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,11 +7,6 @@ from torch import Tensor
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails as PyTorch's own losses do on a GPU: later, and without making the host wait."""
     torch._assert_async(condition, message)
-
-
-def group_named(name: str) -> Any:
-    """An operator cannot take a process group, only its name."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def is_forward_mode() -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._distributed.buckets import Schedule
 from apex._distributed.collectives import rank_and_world
 from apex._distributed.point_to_point import Transfer
 
@@ -83,6 +84,7 @@ class HaloExchangerSendRecv(_Exchanger):
             message for message in ((from_left, self.left_rank), (from_right, self.right_rank)) if message[1] >= 0
         ]
         if sends:
+            Schedule.backward_has_messages = True
             Transfer(sends, receives, self.comm).wait()
         return from_left, from_right
 

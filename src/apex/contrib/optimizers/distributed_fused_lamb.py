@@ -231,6 +231,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
     @torch.no_grad()
     def _reduce(self, scale: Scalar) -> None:
         self._init_trainable()
+        self._agree()
         own_norm = factor = None
         if (limit := self.defaults["max_grad_norm"]) and not self._clip_after_ar:
             own_norm = norm = scaling.norms(TensorLists([self._grads()])).total.to(self.device)

@@ -1,13 +1,13 @@
 """Divides the searches among the ranks of the caller's process group, and gives every rank every result."""
 
-import zlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from apex._distributed.collectives import has_process_group
+from apex._distributed.agreement import digest_of
+from apex._distributed.collectives import all_reduce, device_for, has_process_group, takes
 
 
 class Ranks:
@@ -21,11 +21,11 @@ class Ranks:
         self._group: Any = group if isinstance(group, dist.ProcessGroup) else None
         if (size := dist.get_world_size(self._group)) == 1:
             return
-        gpu = next((p.device for p in model.parameters() if not p.is_cpu), torch.device("cuda"))
-        self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config(self._group) else gpu
-        digest = zlib.crc32(repr(signature).encode())
+        cpu = torch.device("cpu")
+        own = cpu if takes(self._group, cpu) else next((p.device for p in model.parameters() if not p.is_cpu), cpu)
+        self._device, digest = device_for(self._group, own), digest_of(signature)
         extremes = torch.tensor([digest, -digest], device=self._device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        all_reduce(extremes, self._group, largest=True)
         if extremes.sum() == 0:
             self._rank, self._size = dist.get_rank(self._group), size
 
@@ -39,5 +39,5 @@ class Ranks:
         if self._size == 1 or not orders:
             return orders
         flat = torch.tensor([column for order in orders for column in order], device=self._device)
-        dist.all_reduce(flat, group=self._group)
+        all_reduce(flat, self._group)
         return [part.tolist() for part in flat.split(lengths)]

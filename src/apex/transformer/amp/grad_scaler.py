@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from apex._distributed.collectives import all_reduce
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
 
@@ -58,7 +58,7 @@ class GradScaler(torch.amp.GradScaler):
         if parallel_state.model_parallel_is_initialized():
             group = parallel_state.get_model_parallel_group()
             if group.size() > 1:
-                dist.all_reduce(found, dist.ReduceOp.MAX, group)
+                all_reduce(found, group, largest=True)
         return {scale.device: found.to(scale.device)}
 
     def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:

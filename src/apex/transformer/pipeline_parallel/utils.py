@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from apex._distributed.collectives import all_reduce
 from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
 from apex.transformer import parallel_state
@@ -163,7 +163,7 @@ def calc_params_l2_norm(model: Any, bf16: bool) -> float:
     square = torch.zeros(1, dtype=torch.float64, device=current_device())
     if counted:
         square += scaling.total_norm([TensorLists([counted])]).to(square).square()
-    dist.all_reduce(square, group=parallel_state.get_model_parallel_group())
+    all_reduce(square, parallel_state.get_model_parallel_group())
     return square.sqrt().item()
 
 
@@ -172,7 +172,7 @@ def average_losses_across_data_parallel_group(losses: Iterable[Tensor]) -> Tenso
     values = torch.cat([loss.detach().reshape(1) for loss in losses])
     # Summed in 16 bits, losses whose mean is finite could overflow.
     totals = values.to(torch.promote_types(values.dtype, torch.float32))
-    dist.all_reduce(totals, group=parallel_state.get_data_parallel_group())
+    all_reduce(totals, parallel_state.get_data_parallel_group())
     means = totals / parallel_state.get_data_parallel_world_size()
     return means.to(values.dtype) if values.is_floating_point() else means
 

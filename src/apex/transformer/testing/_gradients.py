@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from apex._distributed.collectives import all_reduce
 from apex.transformer import parallel_state
 from apex.transformer.pipeline_parallel.utils import listify_model, unwrap_model
 
@@ -23,9 +23,9 @@ def finish_gradients(model: Any) -> None:
     ]
     if partial and parallel_state.get_tensor_model_parallel_world_size() > 1:
         flat = torch.cat([grad.flatten() for grad in partial])
-        dist.all_reduce(flat, group=parallel_state.get_tensor_model_parallel_group())
+        all_reduce(flat, parallel_state.get_tensor_model_parallel_group())
         for grad, total in zip(partial, flat.split([grad.numel() for grad in partial])):
             grad.copy_(total.view_as(grad))
     for chunk in chunks:
         if chunk.pre_process != chunk.post_process and chunk.words.weight.grad is not None:
-            dist.all_reduce(chunk.words.weight.grad, group=parallel_state.get_embedding_group())
+            all_reduce(chunk.words.weight.grad, parallel_state.get_embedding_group())

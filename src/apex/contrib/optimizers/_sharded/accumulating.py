@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from apex._distributed.agreement import check_agreement, digest_of
 from apex._distributed.buckets import EndOfBackward, Schedule, largest_on_any_rank, watch_gradient
+from apex._distributed.collectives import all_reduce
+from apex._distributed.streams import Streams
 from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
 from apex._runtime import gate
@@ -36,6 +38,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
 
     def __init__(self, params: Params, defaults: Group, grid: Grid) -> None:
         self._schedule, self._end, self._lock = Schedule(grid.everyone), EndOfBackward(), threading.RLock()
+        self._streams, self._end_of_copies = Streams(), EndOfBackward()
         self._numbers: dict[Tensor, int] = {}
         self._planned = (0, 0)  # the numbers of buckets and parameters that the schedule knows
         self._has_reduced = False  # since `zero_grad`
@@ -88,7 +91,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
             self._reduce_all()
         self._take_gradients()
         has_unsent = any(gradients.has_unsent for gradients in self._gradients)
-        if has_unsent if self.capturable else largest_on_any_rank([has_unsent], self.device, self._grid.everyone)[0]:
+        if has_unsent if self.capturable else self._any_rank(has_unsent):
             self._reduce_all()
 
     def grad_buffer_view(self, param: Tensor) -> Tensor:
@@ -142,6 +145,7 @@ class AccumulatingOptimizer(ShardedOptimizer):
     def _grad_copy(self, param: Tensor) -> None:
         """Move `.grad` into the accumulator."""
         if (grad := param.grad) is not None:
+            self._follow_stream()
             number, slot = self._slot_of(param)
             self._gradients[number].add(slot, grad)
             param.grad = None
@@ -173,9 +177,29 @@ class AccumulatingOptimizer(ShardedOptimizer):
 
     # Hooks, and rounds of reduction.
 
+    def _follow_stream(self) -> None:
+        """Gradients from different streams share buckets, so during backward each stream waits for the one before."""
+        if is_in_backward():
+            if not self._end_of_copies.is_awaited:
+                self._streams.forget()  # those of a pass that failed
+                self._end_of_copies.call(self._streams.forget)
+            self._streams.follow(self.device)
+
+    def _any_rank(self, says: bool) -> bool:
+        """The same vote finds a parameter that has been frozen on some ranks only, before a step can part them."""
+        digest = digest_of(trained := self._trained())
+        says, most, minus_least = largest_on_any_rank([says, digest, -digest], self.device, self._grid.everyone)
+        if most != -minus_least:
+            check_agreement({"which parameters are trained": trained}, self._grid.everyone, self.device)
+        return bool(says)
+
+    def _set_up(self) -> dict[str, object]:
+        names = ("average_grad_sync", "capturable", "contiguous_grad_buffer", "pipeline_size")
+        return {name: int(getattr(self, name)) for name in names} | super()._set_up()
+
     def _measured_norm(self, params: list[Tensor] | None) -> Tensor:
         squared = self._local_grad_norm(parameters=params)
-        dist.all_reduce(squared, group=self._grid.shards)
+        all_reduce(squared, self._grid.shards)
         return squared.sqrt()
 
     def _watch_new_parameters(self) -> None:
@@ -217,10 +241,11 @@ class AccumulatingOptimizer(ShardedOptimizer):
             self._planned = len(self._buckets), len(self._numbers)
             members = [[self._numbers[p] for p in bucket.params] for bucket in self._buckets]
             self._schedule.plan(members, len(self._numbers))
-        self._schedule.begin()
+        self._schedule.begin(None if self._is_agreed else self._agree)
 
     def _finish_round(self) -> None:
         if self.capturable:
+            self._agree()
             for number in range(len(self._buckets)):
                 self._send(number)
         elif self._schedule.finish(self._send, self.device) and not self.contiguous_grad_buffer:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._distributed.collectives import all_gather
+from apex._distributed.collectives import all_gather, wait_for
+from apex._distributed.streams import keep_alive
 from apex._ops import scaling
 from apex.contrib.optimizers._sharded.bucket import StateBucket
 
@@ -34,7 +35,8 @@ class ParameterBucket:
     @torch.no_grad()
     def land(self) -> None:
         if (flat := self.params_bucket) is not None:
-            self._work.wait()
+            wait_for(self._work)
+            keep_alive(flat)
             scaling.copy([self.bucket.layout.view(flat, slot) for slot in self.slots], self.params, self.skip)
             self.params_bucket = self._work = None
             self.params_shard = flat.new_empty(0)

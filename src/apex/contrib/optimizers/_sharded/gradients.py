@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from apex._distributed.collectives import reduce_scatter
+from apex._distributed.collectives import all_reduce, reduce_scatter, wait_for
+from apex._distributed.streams import keep_alive
 from apex._ops import scaling
 from apex._runtime.torch_private import versions
 from apex.contrib.optimizers._sharded.bucket import StateBucket
@@ -40,6 +40,7 @@ class Gradients:
                 self.views[slot].add_(grad)
             return
         self._flat = self._new_flat() if self._flat is None else self._flat
+        keep_alive(self._flat)
         view = self._bucket.layout.view(self._flat, slot)
         (view.add_ if slot in self._written else view.copy_)(grad.to_dense())
         self._written.add(slot)
@@ -60,7 +61,7 @@ class Gradients:
         if received.dtype == torch.float16:  # whose sum could overflow where the mean does not
             factors, after = [after, *factors], 1.0
         scaled = self._new_flat() if factors and self._persists else None
-        flat = self._take()
+        keep_alive(flat := self._take())
         for each in factors:
             flat = torch.mul(flat, each, out=flat if scaled is None else scaled)
         self._in_flight = reduce_scatter(received, flat, self._bucket.grid.shards, async_op=True), received, after
@@ -68,9 +69,10 @@ class Gradients:
     def receive(self) -> None:
         if self._in_flight is not None:
             (work, received, after), self._in_flight = self._in_flight, None
-            work.wait()
+            wait_for(work)
+            keep_alive(received)
             if self._bucket.grid.replica_count > 1:
-                dist.all_reduce(received, group=self._bucket.grid.replicas)
+                all_reduce(received, self._bucket.grid.replicas)
             if self._persists:
                 torch.mul(received, after, out=self.shard)
             else:

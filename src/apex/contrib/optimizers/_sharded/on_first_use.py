@@ -1,11 +1,13 @@
 """Lands each all-gather when one of its weights is first used, so that the rest overlap the forward pass.
 
 While any is under way, a forward pre-hook sees every module and a `TorchFunctionMode` every other use of the weights'
-memory. Both go away afterwards. No parameter, module or class is changed.
+memory. Both go away afterwards. No parameter, module or class is changed. On a GPU, a gather is watched until the copy
+into the model has run, since its weights may be used on several streams.
 """
 
 import bisect
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,8 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from apex._distributed.streams import current_stream
 from apex._runtime import gate
 from apex._runtime.torch_private import function_modes, is_in_backward, runs_outside_python, without_function_modes
+from apex._runtime.upload import is_capturing
 from apex.contrib.optimizers._sharded.gathering import ParameterBucket
 
 _ATTRIBUTES = ("grad", "requires_grad", "shape", "dtype", "device", "is_cuda", "ndim")
@@ -25,6 +29,7 @@ _READS_NO_VALUES = {*(getattr(Tensor, name) for name in _ATTRIBUTES), Tensor.num
 class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         self.spans: list[tuple[int, int, ParameterBucket]] = []  # the awaited weights' addresses, in order
+        self.copies: dict[ParameterBucket, Any] = {}  # an event for each that has landed, as far as the host goes
         self.exempt: list[Tensor] = []
         self.lock = threading.RLock()
         self.hook: Any = None
@@ -56,11 +61,42 @@ def land_on_first_use(gathers: Sequence[ParameterBucket]) -> None:
 
 
 def land(gathers: Iterable[ParameterBucket]) -> None:
+    """Give the current stream the new weights. Other streams must wait for it, as after any other write."""
     with _watch.lock, without_function_modes():
         for gather in gathers:
             gather.land()
-        _watch.spans = [span for span in _watch.spans if span[2].params_bucket is not None]
+            if (copied := _watch.copies.pop(gather, None)) is not None and not is_capturing(gather.bucket.device):
+                copied.wait(current_stream(gather.bucket.device))
+        _drop_spans()
     _leave_if_idle()
+
+
+def _land_for_use(gathers: Iterable[ParameterBucket]) -> None:
+    """The user knows nothing of this write, and cannot have other streams wait for it."""
+    with _watch.lock, without_function_modes():
+        for gather in gathers:
+            device = gather.bucket.device
+            if device.type != "cuda" or is_capturing(device):
+                land([gather])
+            elif gather in _watch.copies:
+                _watch.copies[gather].wait(current_stream(device))
+            else:
+                gather.land()
+                _watch.copies[gather] = current_stream(device).record_event()
+
+
+def _drop_finished_copies() -> None:
+    with _watch.lock, without_function_modes():
+        if finished := list(itertools.takewhile(_is_copied, _watch.copies)):
+            land(finished)
+
+
+def _is_copied(gather: ParameterBucket) -> bool:
+    return is_capturing(gather.bucket.device) or _watch.copies[gather].query()  # a capture first waits for the GPU
+
+
+def _drop_spans() -> None:
+    _watch.spans = [span for span in _watch.spans if span[2].params_bucket is not None or span[2] in _watch.copies]
 
 
 @contextlib.contextmanager
@@ -79,6 +115,7 @@ def _before_forward(module: nn.Module, _: Any) -> None:
     elif _watch.spans:
         with without_function_modes():
             _land_under(list(module.parameters(recurse=False)))
+        _drop_finished_copies()
     _leave_if_idle()
 
 
@@ -108,7 +145,7 @@ def _land_under(value: Any) -> None:
         first = max(bisect.bisect_right(spans, start, key=lambda span: span[0]) - 1, 0)
         last = bisect.bisect_left(spans, end, first, key=lambda span: span[0])
         if touched := [gather for _, span_end, gather in spans[first:last] if span_end > start]:
-            land(touched)
+            _land_for_use(touched)
 
 
 def _span_of(tensor: Tensor) -> tuple[int, int]:

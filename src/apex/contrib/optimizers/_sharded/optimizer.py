@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._distributed.agreement import check_agreement
 from apex._distributed.broadcast import broadcast_parameters
 from apex._distributed.buckets import partition
 from apex._mixed_precision.step import evaluated
 from apex._ops.multi_tensor import Columns, TensorLists
 from apex._runtime import gate
+from apex._runtime.upload import is_capturing
 from apex.contrib.optimizers._sharded import on_first_use
 from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gathering import ParameterBucket
@@ -37,6 +39,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._buckets: list[StateBucket] = []
         self._gradients: list[Gradients] = []
         self._under_way: collections.deque[Gradients] = collections.deque()
+        self._agreed: int | None = None  # how many buckets there were when the ranks last compared their set-ups
         self._params_buckets: dict[int, ParameterBucket] = {}
         super().__init__(params, defaults)
         self._shared.update(buckets=self._buckets, shards=[])
@@ -110,7 +113,21 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Also the bucket's entry in `state["shards"]`."""
         raise NotImplementedError
 
+    def _set_up(self) -> dict[str, object]:
+        """What must be the same on all ranks."""
+        return {
+            "which parameters are trained": self._trained(),
+            "the buckets' parameters": [list(map(self._places.get, bucket.params)) for bucket in self._buckets],
+            "the buckets' sizes": [bucket.bucket_size for bucket in self._buckets],
+            "the buckets' dtypes": [(*bucket.dtypes(), bucket.wire_dtype) for bucket in self._buckets],
+            "the number of shards": self._grid.shard_count,
+            "the step count, which a checkpoint brings": int(self._shared["step"]),
+        }
+
     # Buckets.
+
+    def _trained(self) -> list[bool]:
+        return [p.requires_grad for p in self._places]
 
     def _trainable_unplaced(self) -> list[Tensor]:
         """In the order in which backward usually reaches them."""
@@ -153,9 +170,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _as_wholes(self, columns: Columns) -> TensorLists:
         """Lists of pieces, one for each parameter, whose norms are those of the whole parameters."""
-        return TensorLists(columns, splits={self._grid.shards: (self.device.type, range(len(columns[0])))})
+        return TensorLists(columns, splits={self._grid.shards: range(len(columns[0]))})
 
     # Communication.
+
+    @property
+    def _is_agreed(self) -> bool:
+        return self._agreed == len(self._buckets)
+
+    def _agree(self) -> None:
+        """Before new buckets are first sent."""
+        if not self._is_agreed and self._grid.size > 1 and not is_capturing(self.device):
+            check_agreement(self._set_up(), self._grid.everyone, self.device)
+        self._agreed = len(self._buckets)
 
     @torch.no_grad()
     def _send(self, number: int, factor: Tensor | None = None) -> None:

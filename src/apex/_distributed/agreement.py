@@ -1,0 +1,35 @@
+"""Makes sure that ranks were set up alike. If they were not, they would hang or add up the wrong numbers."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from apex._distributed.collectives import all_gather, device_for
+from apex._runtime.upload import is_capturing
+
+_SHOWN = 200  # characters of a value
+
+
+def digest_of(value: object) -> int:
+    """The same in every process, and small enough for a float32."""
+    return zlib.crc32(repr(value).encode()) >> 8
+
+
+def check_agreement(facts: Mapping[str, object], group: Any, device: torch.device) -> None:
+    """Raise on all ranks unless each has the same values under these names. Collective, and the host waits."""
+    size = dist.get_world_size(group)
+    if size == 1 or is_capturing(device):
+        return
+    mine = torch.tensor(list(map(digest_of, facts.values())), device=device_for(group, device))
+    everyone = mine.new_empty(size * len(facts))
+    all_gather(everyone, mine, group)
+    for (name, value), (first, *others) in zip(facts.items(), everyone.view(size, -1).t().tolist()):
+        if differing := [rank for rank, digest in enumerate(others, 1) if digest != first]:
+            shown = repr(value) if len(repr(value)) <= _SHOWN else f"{value!r:.{_SHOWN}}..."
+            raise RuntimeError(
+                f"the ranks disagree on {name}: rank {differing[0]} differs from rank 0. Here, on rank "
+                f"{dist.get_rank(group)}, it is {shown}. Give every rank the same."
+            )

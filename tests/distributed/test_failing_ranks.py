@@ -1,0 +1,115 @@
+"""A rank that dies, or that was set up differently, stops the others with a message that says so."""
+
+import datetime
+import os
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from apex._runtime.torch_private.groups import timeout_of
+from apex.contrib.bottleneck import HaloExchangerSendRecv
+from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
+from apex.parallel import DistributedDataParallel, SyncBatchNorm, create_syncbn_process_group
+from apex.transformer import parallel_state, tensor_parallel
+from support.data_parallel import Branches, data, loss_of, weights_of
+from support.optimizers import are_equal
+from support.ranks import PATIENCE, is_on_nccl, on_ranks, said_by, started_ranks, the_device
+
+
+def step_of(kind, rank):
+    model = Branches().to(the_device())
+    if kind == "DDP":
+        wrapper = DistributedDataParallel(model)
+        return lambda: loss_of(wrapper, rank, 0).backward()
+    if kind in ("Adam", "LAMB"):
+        optimizer = (DistributedFusedAdam if kind == "Adam" else DistributedFusedLAMB)(model.parameters())
+        return lambda: (loss_of(model, rank, 0).backward(), optimizer.step())
+    x = data(rank, like=model)
+    if kind == "batch norm":
+        return lambda: SyncBatchNorm(5, device=x.device)(x)
+    if kind == "halos":
+        return lambda: HaloExchangerSendRecv([0, 1], rank).left_right_halo_exchange(x, x)
+    parallel_state.initialize_model_parallel(2)
+    return lambda: tensor_parallel.reduce_from_tensor_model_parallel_region(x)
+
+
+def losing_a_rank(rank, kind, how):
+    step = step_of(kind, rank)
+    for number in range(3):
+        if (rank, number) == (1, 2):
+            os._exit(9) if how == "dies" else time.sleep(PATIENCE)
+        step()
+        torch.ones(1, device=the_device()).item()  # as a loop that prints its loss
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [*((kind, "dies") for kind in ("DDP", "Adam", "LAMB", "batch norm", "halos")), ("tensor parallel", "hangs")],
+)
+def test_the_other_rank_stops_and_names_the_cause(kind, how):
+    """NCCL's watchdog ends the process by itself, in its own words."""
+    with started_ranks(2, losing_a_rank, kind, how, timeout=40 if is_on_nccl() else 10) as (processes, folder):
+        processes[0].join(PATIENCE - 60)
+        assert processes[0].exitcode not in (None, 0)
+        cause = "remote process exited|collective operation timeout" if is_on_nccl() else "no answer from another rank"
+        assert re.search(cause, said_by(0, folder)), said_by(0, folder)
+
+
+def timeouts(rank):
+    parallel_state.initialize_model_parallel(1, 2)
+    groups = create_syncbn_process_group(2), parallel_state.get_pipeline_model_parallel_group()
+    return [timeout_of(group) == datetime.timedelta(seconds=PATIENCE) for group in groups]
+
+
+def test_our_groups_have_the_default_groups_timeout():
+    assert on_ranks(2, timeouts) == [[True, True]] * 2
+
+
+def disagreeing(rank):
+    def model():
+        return Branches().to(the_device())
+
+    def refuses(subject, make, change=lambda optimizer: None, steps_before=0):
+        optimizer = make((net := model()).parameters())
+        for _ in range(steps_before):
+            loss_of(net, rank, 0).backward()
+            optimizer.step()
+        before = weights_of(net)
+        if rank == 2:
+            change(optimizer)
+        with pytest.raises(RuntimeError, match=f"disagree on {subject}.*rank 2 differs"):
+            loss_of(net, rank, 0).backward()
+            optimizer.step()
+        assert are_equal(weights_of(net), before)
+
+    def freeze(optimizer):
+        optimizer.param_groups[0]["params"][1].requires_grad_(False)
+
+    def resume(optimizer):
+        saved = optimizer.state_dict()
+        optimizer.load_state_dict({**saved, "state": {**saved["state"], "step": 5}})
+
+    is_odd = rank == 2
+    for name in ("message_size", "delay_allreduce", "allreduce_always_fp32", "gradient_predivide_factor"):
+        with pytest.raises(RuntimeError, match=f"disagree on {name}: rank 2 differs"):
+            DistributedDataParallel(model(), **{name: 3} if is_odd else {})
+    refuses("the buckets' parameters", lambda p: DistributedFusedAdam(p, bucket_cap_mb=1e-4 if is_odd else 1))
+    refuses("the buckets' dtypes", lambda p: DistributedFusedAdam(p, dtype=torch.half if is_odd else torch.bfloat16))
+    refuses("average_grad_sync", lambda p: DistributedFusedAdam(p, average_grad_sync=is_odd))
+    refuses("the step count", DistributedFusedAdam, resume)
+    refuses("which parameters are trained", DistributedFusedAdam, freeze)
+    refuses("which parameters are trained", DistributedFusedAdam, freeze, steps_before=2)
+    refuses("which parameters are trained", DistributedFusedLAMB, freeze)
+    if is_on_nccl():
+        dist.group.WORLD.bound_device_id = the_device()  # as `device_id` does
+    with pytest.raises(RuntimeError, match="disagree on the tensor size"):
+        parallel_state.initialize_model_parallel(3 if is_odd else 1)
+    return True
+
+
+def test_ranks_that_disagree_all_raise_before_a_weight_changes():
+    assert on_ranks(3, disagreeing) == [True] * 3
