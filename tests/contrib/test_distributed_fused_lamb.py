@@ -196,3 +196,21 @@ def test_every_entry_of_the_state_is_a_dict(one_rank):
     optimizer = DistributedFusedLAMB([torch.nn.Parameter(torch.ones(1))])
     optimizer.step()
     assert [type(entry) for entry in optimizer.state.values()] == [dict] * 2
+
+
+def test_parameters_may_move_into_its_buffer_as_in_mlperfs_bert(one_rank, device):
+    model, whole = (Branches(seed).to(device).half() for seed in (1, 0))
+    for each in (model, whole):
+        each.gain.requires_grad_(False)
+    optimizer, offset = sharded(model.parameters()), 0
+    assert list(map(id, optimizer._model_params)) == list(map(id, model.parameters()))[1:]
+    buffer = optimizer._new_params
+    assert (buffer is optimizer._new_params, buffer.dtype, buffer.any().item()) == (True, torch.half, False)
+    with torch.no_grad():
+        for p in optimizer._model_params:
+            p.set_(buffer.untyped_storage(), offset, p.shape)
+            offset += -(-p.numel() // 64) * 64
+    assert len(buffer) == offset
+    model.load_state_dict(whole.state_dict())
+    assert are_equal(train(model, optimizer, 0, range(2)), train(whole, sharded(whole.parameters()), 0, range(2)))
+    assert torch.equal(buffer[:49].view(7, 7), whole.middle.weight)

@@ -45,7 +45,8 @@ def device_for(group: Any, device: torch.device) -> torch.device:
     """Where values from `device` can be sent over `group`: there, or else on the GPU that this rank has chosen."""
     if takes(group, device):
         return device
-    return (group or dist.group.WORLD).bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    group = group or dist.group.WORLD
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
 
 def naming_lost_ranks(call: Call) -> Call:

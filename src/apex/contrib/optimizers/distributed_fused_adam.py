@@ -1,6 +1,7 @@
 """Adam whose state is split over the ranks."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,12 +19,13 @@ from apex._ops.updates.adam import adam
 from apex._ops.updates.moments import Moments
 from apex._runtime import gate
 from apex._runtime.upload import is_capturing
-from apex.contrib.optimizers._sharded import adam_checkpoint, gathering, on_first_use
+from apex.contrib.optimizers._sharded import adam_checkpoint, coalescing, gathering, on_first_use
 from apex.contrib.optimizers._sharded import bucket as buckets
 from apex.contrib.optimizers._sharded.adam_state import NAMES, AdamState, check_storage, checked_dtypes
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.unscaling import UnscalingOptimizer
+from apex.contrib.optimizers.distributed_fused_adam_v2 import DistributedFusedAdamV2
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._checkpoint import read_groups
 from apex.optimizers._graphs import HeldByGraph, on_device
@@ -31,6 +33,7 @@ from apex.optimizers._lost_updates import LostUpdates
 from apex.optimizers._options import check_options
 
 _disable_pre_forward_hook = on_first_use.without_waiting
+_coalescing_manager, _coalescing_manager_append_work = coalescing.coalescing_manager, coalescing.append_work
 
 
 def _multi_tensor_copy(
@@ -44,7 +47,17 @@ def _multi_tensor_copy(
         target.detach().copy_(source.detach().view(target.shape))
 
 
-class DistributedFusedAdam(UnscalingOptimizer):
+class _OrOf2020:
+    """In 2020 the name stood for V2, and scripts of that year give it V2's keywords."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        unknown = kwargs.keys() - inspect.signature(DistributedFusedAdam.__init__).parameters
+        if cls is DistributedFusedAdam and unknown & inspect.signature(DistributedFusedAdamV2).parameters.keys():
+            return DistributedFusedAdamV2(*args, **kwargs)
+        return super().__new__(cls)
+
+
+class DistributedFusedAdam(UnscalingOptimizer, _OrOf2020):
     """`apex.optimizers.FusedAdam` on the mean of the ranks' gradients, with each rank holding a share of the state.
 
     It reduces gradients itself, so do not wrap the model for data parallelism. Backward leaves `.grad` None: use
@@ -55,6 +68,8 @@ class DistributedFusedAdam(UnscalingOptimizer):
     `store_params=False` keeps no masters, `store_param_remainders` only the low halves of bfloat16 weights' masters,
     and `with_scaled_states` a factor for each 16-bit tensor. `overlap_grad_sync` communicates during backward, and
     `overlap_param_sync` during the next forward. `capturable` never makes the host wait. `nccl_ub` has no effect.
+
+    A keyword that only `DistributedFusedAdamV2` has, such as `max_grad_norm`, gives one of those instead.
     """
 
     ParameterFragment, StateBucket = buckets.ParameterFragment, buckets.StateBucket
