@@ -15,9 +15,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import amp_C
 from apex.contrib.clip_grad import clip_grad_norm_
-from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD, to_adamw_state_dict
+from apex.optimizers import FusedAdam, FusedLAMB, FusedMuon, FusedSGD, muon_param_groups, to_adamw_state_dict
 from apex.parallel.LARC import LARC
 from support import assert_close
+from support.float8 import distance
 from support.optimizers import OPTIMIZERS, are_equal, fill_grads
 from support.ranks import on_ranks, the_device
 
@@ -214,6 +215,34 @@ def with_gathered_remainders(rank):
     weights, state = get_state_dict(*runs[0], options=options)
     set_state_dict(*runs[1], model_state_dict=weights, optim_state_dict=state, options=options)
     return are_equal(*(step_on_given_gradients(*run, range(2, 5)) for run in runs))
+
+
+def with_8_bit_moments(rank, kind, folder, saves):
+    """The moments, and the weights two steps later."""
+    warnings.filterwarnings("ignore", "TypedStorage")
+    model = spread(network(), kind) if kind else network().to(the_device())
+    groups = muon_param_groups(model, kinds={"2.weight": "adamw"})
+    groups = [{**group, "params": [p for _, p in group["params"]]} for group in groups]
+    optimizer = FusedMuon(groups, exp_avg_dtype=torch.uint8, exp_avg_sq_dtype=torch.uint8)
+    if saves:
+        step_on_given_gradients(model, optimizer, range(2))
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+    (dcp.save if saves else dcp.load)(saved, checkpoint_id=folder)
+    if not saves:
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+    moments = whole(value.clone() for state in optimizer.state_dict()["state"].values() for value in state.values())
+    return moments, step_on_given_gradients(model, optimizer, range(2, 4))
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [(2, "fsdp"), (1, None)])
+def test_muon_and_8_bit_moments_pass_through_a_distributed_checkpoint(ranks, kind, tmp_path):
+    """Other shards have other blocks, so the moments are rounded once more."""
+    wanted = on_ranks(ranks, with_8_bit_moments, kind, str(tmp_path), True)[0]
+    for other in [(2, "fsdp"), (3, "fsdp"), (4, "hsdp"), (1, None)]:
+        got = on_ranks(other[0], with_8_bit_moments, other[1], str(tmp_path), False)[-1]
+        for ours, theirs in zip(got, wanted):
+            assert are_equal(ours, theirs) or other != (ranks, kind)
+            assert max(distance(*pair) for pair in zip(ours, theirs, strict=True)) < 0.03
 
 
 def test_remainders_can_be_gathered_and_spread_again():

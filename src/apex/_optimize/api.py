@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from apex._optimize.explanation import Explanation, explanation_of, keep_notes
 from apex._optimize.float8_rule import can_have_products
 from apex._optimize.fusing import casts_its_inputs, plan_fusing
-from apex._optimize.training.optimizers import Wishes, innermost, masters_of, plan_optimizer
+from apex._optimize.training.optimizers import MOMENTS, Wishes, innermost, masters_of, plan_optimizer
 from apex._optimize.training.precision import cast, weights_to_cast
 from apex._runtime.torch_private.modules import unwrapped
 from apex.optimizers._clipping import check_limit
@@ -33,7 +33,7 @@ def optimize(
     optimizer: Optimizers,
     *,
     precision: Precision = None,
-    moments: Literal["fp32", "bf16"] = "fp32",
+    moments: Literal["fp32", "bf16", "8bit"] = "fp32",
     clip_grad_norm: float | None = None,
     skip: Iterable[str] = (),
 ) -> tuple[Model, Optimizers]: ...
@@ -53,8 +53,8 @@ def optimize(
     Norms, MLPs, rotary embeddings and the head with its loss run through `apex.nn` wherever that is shown to be the
     same computation. `skip` names kinds or paths of modules to leave alone, and `explain` tells what was done.
     `precision="bf16"` makes the weights bfloat16 and keeps their float32 values in the optimizer. `"fp8"` also
-    gives 8 bits to the products that gain by it. `moments="bf16"` halves Adam's state.
-    `clip_grad_norm` clips within the step.
+    gives 8 bits to the products that gain by it. `moments="bf16"` halves Adam's state, and `"8bit"` nearly halves it
+    again. `clip_grad_norm` clips within the step.
 
     >>> model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
     >>> model, optimizer = optimize(model, torch.optim.AdamW(model.parameters()), precision="bf16")
@@ -68,7 +68,8 @@ def optimize(
     optimizers = _listed(optimizer)
     _check_options(precision, moments, clip_grad_norm, len(optimizers))
     inner = unwrapped(model)
-    wishes = Wishes(precision is not None or casts_its_inputs(inner), moments == "bf16", clip_grad_norm)
+    has_masters = precision is not None or casts_its_inputs(inner)
+    wishes = Wishes(has_masters, None if moments == "fp32" else moments, clip_grad_norm)
     weights = weights_to_cast(model) if precision else []
     changes = [plan_optimizer(each, inner, wishes) for each in optimizers]
     float8 = precision == "fp8" and can_have_products(inner)
@@ -116,8 +117,8 @@ def _listed(optimizer: Any) -> list[Any]:
 def _check_options(precision: Any, moments: Any, clip_grad_norm: Any, optimizers: int) -> None:
     if precision not in (None, "bf16", "fp8"):
         raise ValueError(f'precision is {precision!r}, but it must be "bf16", "fp8" or None.')
-    if moments not in ("fp32", "bf16"):
-        raise ValueError(f'moments is {moments!r}, but it must be "fp32" or "bf16".')
+    if moments not in ("fp32", *MOMENTS):
+        raise ValueError(f'moments is {moments!r}, but it must be "fp32", "bf16" or "8bit".')
     check_limit(clip_grad_norm)
     if not optimizers and (moments != "fp32" or clip_grad_norm is not None):
         raise ValueError("moments and clip_grad_norm are options of the optimizer, but none was given.")

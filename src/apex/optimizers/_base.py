@@ -39,6 +39,7 @@ class Caches:
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self.lost_updates = LostUpdates(type(optimizer).__name__, optimizer._keeps_small_updates)
         self.tables: dict[Any, Any] = {}
+        self.sharings: dict[Any, Any] = {}  # of Muon. They are made collectively, so loading leaves them
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -82,7 +83,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_options(param_group, self._may_maximize)
         super().add_param_group(param_group)
         try:
-            self._storage.weights.check({p.dtype for p in param_group["params"] if p.requires_grad})
+            self._check_group(param_group)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -167,6 +168,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _update(self, step: Step) -> None:
         raise NotImplementedError
+
+    def _check_group(self, group: Group) -> None:
+        """Of the one that has just been added."""
+        self._storage.weights.check({p.dtype for p in group["params"] if p.requires_grad})
 
     def _labels(self, rows: Rows) -> Sequence[Hashable] | None:
         return None
@@ -255,7 +260,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Also whether the rule rounds `masters` into the model as it goes. It can write only one copy."""
         for rows in all_rows:
             check_options(rows.group, self._may_maximize)
-            rows.find_state(self.state, self._names_in(rows.group), storage.new)
+            storage.find_moments(rows, self.state, self._names_in(rows.group))
             if storage.weights.key is not None:
                 storage.arrange(rows, self._early_masters)
         writes_model = all(rows.copies is None for rows in all_rows)
@@ -279,7 +284,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """For a rule that counts steps: each group's count. Stochastic rounding takes its noise from it."""
         dithered, counts = step.storage.dithered, []
         for group in self.param_groups:
-            counts.append(step.advanced(group.get("step", 0), group["bias_correction"] or bool(dithered)))
+            counts.append(step.advanced(group.get("step", 0), group.get("bias_correction", False) or bool(dithered)))
             step.plan.then(group.__setitem__, "step", counts[-1])
         if dithered:
             add_noise(step.batches, dithered, [counts[batch.number] for batch in step.batches], self._caches.tables)

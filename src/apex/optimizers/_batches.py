@@ -50,6 +50,7 @@ class Rows:
         self.number, self.group, self.params, self.grads, self.weights = number, group, params, grads, params
         self.copies: Any = copies
         self.has_remainders = False  # in the place of copies
+        self.headers: list[Tensor] | None = None  # of 8-bit moments
         self.states: list[Any] = []
         self.moments: list[Any] = []
         self.is_new: list[bool] | None = None  # whether each has only now got its moments
@@ -75,7 +76,7 @@ class Rows:
 
     def batches(self, labels: Sequence[Hashable] | None) -> list[Batch]:
         """Split by label, and by whether there is a copy to write."""
-        columns = [self.params, self.grads, self.weights, *self.moments]
+        columns = [self.params, self.headers, self.grads, self.weights, *self.moments]
         if self.params and labels is None and (self.copies is None or NoneType not in set(map(type, self.copies))):
             return [self._batch(None, [*columns, self.copies])]
         has_copy = [False] * len(self.params) if self.copies is None else [copy is not None for copy in self.copies]
@@ -105,6 +106,6 @@ class Rows:
         return bool(made)
 
     def _batch(self, label: Any, columns: list[Any]) -> Batch:
-        params, *tensors = columns
-        lists = TensorLists(tensors, (1, len(tensors) - 1), self.has_remainders)
+        params, headers, *tensors = columns
+        lists = TensorLists(tensors, (1, len(tensors) - 1), self.has_remainders, headers=headers)
         return Batch(self.number, self.group, params, label, lists)

@@ -10,6 +10,7 @@ from apex._mixed_precision.checkpoints import MASTER, MASTERS, check_sizes, spli
 from apex._mixed_precision.masters import Masters
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._storage import Storage
+from apex.optimizers._storage.coded import HEADERS, decoded
 
 
 def finish_saving(saved: dict[str, Any], storage: Storage, masters: Masters, capturable: bool) -> None:
@@ -25,6 +26,8 @@ def finish_saving(saved: dict[str, Any], storage: Storage, masters: Masters, cap
                 changed[MASTER] = masters.value_of(entry[MASTER])
             elif (extra := storage.weights.key) in entry:
                 changed[extra] = storage.weights.saved(entry[extra])
+            if HEADERS in entry:  # the GPU may have no room for moments of twice the size
+                entry = decoded(entry, "cpu")
             saved["state"][key] = {**entry, **changed} if changed else entry
 
 
@@ -65,6 +68,7 @@ def _read_state(
     saved: dict[str, Any], master: Tensor | None, parameter: Tensor, key: Any, names: Sequence[str], storage: Storage
 ) -> dict[str, Any]:
     """A copy of one parameter's state, on its device, in its layout and in our formats."""
+    saved = decoded(saved)  # someone may have saved `optimizer.state` itself
     extras = {its.key for its in storage.readable}
     state = {name: value for name, value in saved.items() if value is not None and name not in extras}
     if any(name != "step" for name in state) and not all(name in state for name in names):
@@ -81,8 +85,8 @@ def _read_state(
                     f"{name} of parameter {key} has shape {tuple(value.shape)} in the checkpoint, but the parameter "
                     f"has {tuple(parameter.shape)}. The checkpoint is of another model."
                 )
-            state[name] = storage.loaded_moment(parameter, name, value)
         elif isinstance(value, Tensor):
             state[name] = value.to(parameter.device, copy=True)
+    state |= storage.loaded_moments(parameter, {name: state[name] for name in names if name in state})
     found = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
     return state | storage.loaded_extra(parameter, found, master)

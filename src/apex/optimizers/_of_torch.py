@@ -1,4 +1,4 @@
-"""What `apex.optimize` makes of torch.optim's Adam, AdamW and SGD: their options and results, on our fused step.
+"""What `apex.optimize` makes of torch.optim's Adam, AdamW, SGD and Muon: their results, on our fused step.
 
 Instances get these classes in the place of their own. Pickles name them.
 """
@@ -14,6 +14,7 @@ from apex._ops.updates.moments import Moments
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._batches import Rows
 from apex.optimizers._counts import advance_counts
+from apex.optimizers._muon.steps import MuonSteps
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
 from apex.optimizers._storage import Storage, chosen_storage
@@ -88,3 +89,13 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
 
 FUSED: dict[type, type[FusedOptimizer]] = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW, torch.optim.SGD: SGD}
+
+if hasattr(torch.optim, "Muon"):  # since PyTorch 2.9
+
+    class Muon(MuonSteps, torch.optim.Muon):
+        _keeps_small_updates = _KEEPS_SMALL_UPDATES
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super(FusedOptimizer, self).__init__(*args, **kwargs)
+
+    FUSED[torch.optim.Muon] = Muon

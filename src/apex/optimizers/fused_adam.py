@@ -32,7 +32,8 @@ class FusedAdam(FusedOptimizer):
     `clip_grad_norm` clips all gradients to that norm without rewriting them, leaves the norm in `grad_norm`, and skips
     a step whose norm is not finite. For bfloat16 weights, `store_param_remainders` keeps the low halves of float32
     masters, and `stochastic_rounding` rounds without bias instead. Moments whose `exp_avg_dtype` or `exp_avg_sq_dtype`
-    is bfloat16 are rounded that way too. The noise depends on `rounding_seed`, the step and the element alone.
+    is bfloat16, or uint8 for 8 bits, are rounded that way too. The noise depends on `rounding_seed`, the step and the
+    element alone.
 
     >>> weight = torch.nn.Parameter(torch.ones(1))
     >>> weight.grad = torch.tensor([3.0])

@@ -22,6 +22,10 @@ def run():
     moments = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
     optimizers.FusedAdam(parameters(torch.bfloat16), stochastic_rounding=True, **moments).step()
     optimizers.FusedLAMB(parameters(torch.bfloat16), store_param_remainders=True, **moments).step()
+    for first, second in ((torch.uint8, torch.uint8), (torch.uint8, None), (None, torch.uint8)):
+        coded = {"exp_avg_dtype": first, "exp_avg_sq_dtype": second}
+        optimizers.FusedAdam(parameters(torch.bfloat16), store_param_remainders=True, **coded).step()
+    optimizers.FusedLAMB(parameters(), **coded).step()
     optimizers.FusedAdam(parameters(), max_grad_norm=1.0).step()
     LARC(optimizers.FusedSGD(parameters(), lr=0.1)).step()
     optimizers.FusedLAMB(parameters()).step()

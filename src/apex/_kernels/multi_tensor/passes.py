@@ -9,7 +9,7 @@ import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import DTYPES, Launcher
-from apex._kernels.multi_tensor import formats, rules
+from apex._kernels.multi_tensor import codes, formats, rules
 
 _TYPES = {**DTYPES, torch.int16: tl.int16}
 
@@ -18,6 +18,28 @@ _TYPES = {**DTYPES, torch.int16: tl.int16}
 def _magnitude_bits(values: tl.tensor) -> tl.tensor:
     """Integers ordered like the magnitudes, with NaN above infinity. A float maximum would drop NaN."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _decoded(m: tl.tensor, v: tl.tensor, headers: tl.tensor, CODED: tl.constexpr) -> tl.tuple:
+    first, second = codes.in_blocks(m), codes.in_blocks(v)
+    if CODED & 8:
+        second = codes.decode_second(second, headers)
+    if CODED & 4:
+        first = codes.decode_first(first, headers, second if CODED & 8 else codes.kept(second))
+    return tl.reshape(first, m.shape), tl.reshape(second, v.shape)
+
+
+@triton.jit
+def _encoded(m: tl.tensor, v: tl.tensor, noise: tl.tensor, CODED: tl.constexpr) -> tl.tuple:
+    first, second, noise = codes.in_blocks(m), codes.in_blocks(v), codes.in_blocks(noise)
+    exact, stored, headers = second, second, 0
+    if CODED & 8:
+        second, headers, stored = codes.encode_second(exact, noise)
+    if CODED & 4:
+        first, scales = codes.encode_first(first, exact, stored, noise)
+        headers += scales
+    return (tl.reshape(first, m.shape), tl.reshape(second, v.shape)), headers
 
 
 @triton.jit
@@ -31,6 +53,7 @@ def _apply_rule(
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     DITHERED: tl.constexpr,
+    CODED: tl.constexpr,
     REMAINDERS: tl.constexpr,
     MEASURE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,22 +74,33 @@ def _apply_rule(
                 pointer = tl.multiple_of(pointer, 16)
             if (READS >> i) & 1:
                 value = tl.load(pointer + lanes, mask, other=0)
-                if TYPES[i] != tl.int16:
+                if TYPES[i] != tl.int16 and not (CODED >> i) & 1:
                     value = value.to(tl.float32)
             pointers += (pointer,)
             addresses += count
         values += (value,)
     if REMAINDERS:
         values = (values[0], formats.join(values[1], values[len(TYPES) - 1])) + values[2:]  # noqa: RUF005
+    if CODED & (READS | WRITES):
+        blocks = tl.arange(0, BLOCK // codes.BLOCK)[:, None]
+        headers = tl.load(addresses).to(tl.pointer_type(tl.int32)) + start // codes.BLOCK + blocks
+        has_header = blocks * codes.BLOCK < left
+        values = values[:2] + _decoded(values[2], values[3], tl.load(headers, has_header, 0), CODED) + values[4:]
     results, measured = RULE(values, scalars)
     if DITHERED:
         noise = formats.mix(first_number + lanes)
+    if CODED & WRITES:
+        moments, new_headers = _encoded(results[2], results[3], noise, CODED)
+        results = results[:2] + moments + results[4:]
+        tl.store(headers, new_headers, has_header)
     for i in tl.static_range(len(TYPES)):
         if (WRITES >> i) & 1:
             if REMAINDERS and i == 1:
                 result = formats.high_half(results[1], 0x8000)
             elif TYPES[i] == tl.int16:
                 result = formats.low_half(results[1])
+            elif (CODED >> i) & 1:
+                result = results[i]
             elif (DITHERED >> i) & 1:
                 result = formats.dithered(results[i], noise, i)
             else:
@@ -101,6 +135,7 @@ def _multi_tensor_apply(
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     DITHERED: tl.constexpr,
+    CODED: tl.constexpr,
     REMAINDERS: tl.constexpr,
     MEASURE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -136,12 +171,14 @@ def _multi_tensor_apply(
         # 128-bit accesses need every address to be a multiple of 16, and the length one of 8.
         if uneven & 15 == 0:
             _apply_rule(
-                chunk, scalars, flag, partials, RULE, TYPES, READS, WRITES, DITHERED, REMAINDERS, MEASURE, BLOCK, True
-            )
+                chunk, scalars, flag, partials,
+                RULE, TYPES, READS, WRITES, DITHERED, CODED, REMAINDERS, MEASURE, BLOCK, True,
+            )  # fmt: skip
         else:
             _apply_rule(
-                chunk, scalars, flag, partials, RULE, TYPES, READS, WRITES, DITHERED, REMAINDERS, MEASURE, BLOCK, False
-            )
+                chunk, scalars, flag, partials,
+                RULE, TYPES, READS, WRITES, DITHERED, CODED, REMAINDERS, MEASURE, BLOCK, False,
+            )  # fmt: skip
 
 
 @Launcher
@@ -193,6 +230,7 @@ class Pass:
         reads: Sequence[int],
         writes: Sequence[int],
         dithered: Sequence[int],
+        coded: Sequence[int],
         has_remainders: bool,
         measure: str | None,
     ) -> None:
@@ -206,6 +244,7 @@ class Pass:
             READS=sum(1 << i for i in reads if i in sizes),
             WRITES=sum(1 << i for i in writes if i in sizes),
             DITHERED=sum(1 << i for i in dithered),
+            CODED=sum(1 << i for i in coded),
             REMAINDERS=has_remainders,
             MEASURE=measure,
             BLOCK=self.chunk,
@@ -217,7 +256,8 @@ class Pass:
         """The arguments are those of `_multi_tensor_apply`.
 
         `owners` gives each chunk's tensor. `table` holds each tensor's first chunk and then the number of chunks, each
-        tensor's size, and each one's position in the `per_tensor` vectors. `addresses` holds one list after another.
+        tensor's size, and each one's position in the `per_tensor` vectors. `addresses` holds one list after another,
+        and last the headers of any codes.
         """
         self._apply(device, (chunks,), *arguments)
 

@@ -132,6 +132,21 @@ def sgd(x: tl.tuple, h: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def muon_direction(x: tl.tuple, h: tl.tuple) -> tl.tuple:
+    scale, momentum, gain, of_gradient, of_buffer = h
+    g = x[0] * scale
+    buffer = tl.fma(momentum, x[2], gain * g)
+    return (x[0], x[1], buffer, x[3], tl.fma(of_buffer, buffer, of_gradient * g), x[5]), ()
+
+
+@triton.jit
+def muon_move(x: tl.tuple, h: tl.tuple) -> tl.tuple:
+    lr, decay, ratio = h
+    p = tl.fma(-lr, tl.fma(decay, x[1], ratio * x[4]), x[1])
+    return (x[0], p, x[2], x[3], x[4], p), ()
+
+
+@triton.jit
 def adagrad(x: tl.tuple, h: tl.tuple) -> tl.tuple:
     g, p, total, _ = x
     lr, scale, eps, l2, decay = h

@@ -28,8 +28,9 @@ class TensorLists:
     Tensors of one shape pair up by index, whatever their strides; tensors of different shapes pair up in memory order.
     Autograd learns of writes only to the lists named in `visible`. Use the object at once: it remembers addresses.
 
-    With `has_remainders`, the last list holds the low halves of list 1. The measures of DTensors, and of the parts that
-    `splits` describes, are those of the whole tensors, which makes measuring collective.
+    With `has_remainders`, the last list holds the low halves of list 1. With `headers`, uint8 in lists 2 and 3 is the
+    format of `codes`, and writing it needs a `dither`. The measures of DTensors, and of the parts that `splits`
+    describes, are those of the whole tensors, which makes measuring collective.
     """
 
     dither: Dither | None = None  # may be set before `prepare` and `apply`
@@ -41,12 +42,13 @@ class TensorLists:
         visible: tuple[int, ...] = (),
         has_remainders: bool = False,
         splits: shards.Splits | None = None,
+        headers: Sequence[Tensor] | None = None,
     ) -> None:
-        self.columns, self._visible, self._has_remainders, self._splits = columns, visible, has_remainders, splits
-        self._originals = columns
-        lists = [column for column in columns if column is not None]
+        self.columns, self._visible, self.has_remainders, self._splits = columns, visible, has_remainders, splits
+        self._originals, self.headers = columns, headers
+        lists = self._lists()
         self.count = len(lists[0])
-        lengths = tuple([None if column is None else len(column) for column in columns])
+        lengths = tuple([None if column is None else len(column) for column in (*columns, headers)])
         if lengths.count(self.count) != len(lists):
             raise RuntimeError(f"the tensor lists must be equally long, but their lengths are {list(map(len, lists))}.")
         self._layout, addresses = self._find_layout(lengths, lists) if self.count else (Layout(columns), None)
@@ -54,6 +56,9 @@ class TensorLists:
             raise RuntimeError("a tensor has dtype torch.int16, but it must be float16, bfloat16, float32 or float64.")
         buckets = () if self._layout.restrided else self._layout.buckets
         self._runners = [self._runner_for(bucket, addresses) for bucket in buckets]
+
+    def _lists(self) -> list[Any]:
+        return [column for column in (*self.columns, self.headers) if column is not None]
 
     def dtypes(self, column: int) -> set[Any]:
         return {bucket.dtypes[column] for bucket in self._layout.buckets}
@@ -158,16 +163,16 @@ class TensorLists:
             return found
         if self._splits is None and (local := shards.local_shards(self.columns)) is not None:
             self.columns, self._splits = local
-            return self._find_layout(lengths, [column for column in self.columns if column is not None])
-        layout = Layout(self.columns)
+            return self._find_layout(lengths, self._lists())
+        layout = Layout(self.columns, self.headers)
         LAYOUTS.add(key, lists, layout)
         return layout, None
 
     def _runner_for(self, bucket: Bucket, addresses: list[list[int]] | None) -> Any:
         if not (bucket.suits_kernels and is_plain_eager() and gate.kernels_run_on(bucket.device)):
-            return TwinRunner(bucket, self.columns, self._layout.reshaped, bool(self._visible))
+            return TwinRunner(bucket, self.columns, self.headers, self._layout.reshaped, bool(self._visible))
         if addresses is None:
-            lists = [bucket.select(column) for column in self.columns if column is not None]
+            lists = map(bucket.select, self._lists())
             return KernelRunner(bucket, [list(map(Tensor.data_ptr, tensors)) for tensors in lists])
         return KernelRunner(
             bucket, addresses if len(bucket.positions) == self.count else list(map(bucket.select, addresses))
@@ -190,7 +195,7 @@ class TensorLists:
         for (i, position), strides in self._layout.restrided.items():
             tensor = columns[i][position]
             columns[i][position] = tensor.detach().new_empty_strided(tensor.shape, strides)
-        return TensorLists(columns, self._visible, self._has_remainders)
+        return TensorLists(columns, self._visible, self.has_remainders, headers=self.headers)
 
     @torch.no_grad()
     def _apply_to_copies(self, rule: Rule, scalars: Sequence[Scalar], **options: Any) -> Measures:
@@ -225,7 +230,8 @@ def _with_total(each: Tensor, rule: Rule, flag: Tensor | None) -> Measures:
 
 
 def _dithered_in(bucket: Bucket, rule: Rule, dither: Dither) -> tuple[int, ...]:
-    return tuple([i for i in dither.columns if i in rule.writes and bucket.dtypes[i] == torch.bfloat16])
+    written = [i for i in dither.columns if i in rule.writes]
+    return tuple([i for i in written if bucket.dtypes[i] == torch.bfloat16 or i in bucket.coded])
 
 
 def _dither_in(bucket: Bucket, rule: Rule, dither: Dither) -> Dither | None:

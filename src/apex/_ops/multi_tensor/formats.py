@@ -20,7 +20,7 @@ _ALLOCATING = Workspace()
 
 
 class Dither(NamedTuple):
-    """Which bfloat16 lists are rounded at random. The noise is a hash, so there is no generator to save or to share.
+    """Which lists of bfloat16 or of codes are rounded at random. The noise is a hash: there is no generator to save.
 
     It depends on `step`, and on an element's number: its tensor's entry in `starts` (int32) plus its place in memory.
     """

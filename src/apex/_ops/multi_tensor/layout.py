@@ -3,13 +3,14 @@
 import collections
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from apex._ops.multi_tensor import codes
 from apex._ops.multi_tensor.rule import Columns
 from apex._runtime.torch_private import holds_its_values, is_lazy_zero
 from apex._runtime.torch_private.shortcuts import addresses_of, metadata_guard
@@ -33,6 +34,7 @@ class Bucket:
     device: torch.device
     dtypes: tuple[torch.dtype | None, ...]
     has_storage: bool
+    coded: tuple[int, ...]  # the lists that hold 8-bit moments
     positions: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     cache: dict[Any, Any] = field(default_factory=dict)  # whatever either path derives from the above
@@ -50,7 +52,7 @@ class Bucket:
 
 
 class Layout:
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, headers: Sequence[Tensor] | None = None) -> None:
         present = [i for i, column in enumerate(columns) if column is not None]
         self.restrided: dict[tuple[int, int], tuple[int, ...]] = {}  # (list, position): strides of the copy it needs
         self.overlapping: set[int] = set()  # lists that cannot be written
@@ -63,9 +65,12 @@ class Layout:
                 _check_row(row, present, position)
                 dtypes = dict(zip(present, (entry.dtype for entry in row)))
                 has_storage = all(entry.has_storage for entry in row)
-                key = (row[0].device, tuple(map(dtypes.get, range(len(columns)))), has_storage)
-                verdicts[row] = buckets.setdefault(key, Bucket(*key)), list(_misfits(row))
+                coded = tuple(i for i in (codes.FIRST, codes.SECOND) if headers and dtypes.get(i) == torch.uint8)
+                key = (row[0].device, tuple(map(dtypes.get, range(len(columns)))), has_storage, coded)
+                verdicts[row] = buckets.setdefault(key, Bucket(*key)), list(_misfits(row, map(present.index, coded)))
             bucket, misfits = verdicts[row]
+            if headers and bucket.coded:
+                _check_headers(headers[position], tensors[0], position)
             bucket.positions.append(position)
             bucket.sizes.append(tensors[0].numel())
             for slot, strides in misfits:
@@ -104,11 +109,27 @@ def _check_row(row: tuple[_Entry, ...], present: list[int], position: int) -> No
             raise RuntimeError(f"{name} is on {entry.device}, but {other} is on {first.device}.")
 
 
-def _misfits(row: tuple[_Entry, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The entries whose memory order is not that of the others of their shape, with the strides that would be."""
+def _check_headers(headers: Tensor, partner: Tensor, position: int) -> None:
+    wanted = (codes.header_count(partner.numel()),), torch.int32, partner.device
+    if (found := (tuple(headers.shape), headers.dtype, headers.device)) != wanted or not headers.is_contiguous():
+        raise RuntimeError(f"the headers of the 8-bit moments at position {position} are {found}, not {wanted}.")
+
+
+def _misfits(row: tuple[_Entry, ...], coded: Iterable[int]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The entries whose memory order is not that of the others of their shape, with the strides that would be.
+
+    Codes keep theirs, which their headers follow.
+    """
     orders = [_dense_strides(entry) for entry in row]
+    fixed = [orders[slot] for slot in coded]
+    if None in fixed or len(set(fixed)) > 1:
+        raise RuntimeError(
+            "8-bit moments have been laid out anew, which loses their blocks. Move them by state_dict()."
+        )
     for slot, entry in enumerate(row):
-        peers = [order for order, other in zip(orders, row) if order is not None and other.shape == entry.shape]
+        peers: Any = fixed or [
+            order for order, other in zip(orders, row) if order is not None and other.shape == entry.shape
+        ]
         if orders[slot] is None and not peers:
             yield slot, torch.empty(entry.shape, device="meta").stride()
         elif orders[slot] != (usual := max(peers, key=peers.count)):

@@ -74,7 +74,7 @@ class KernelRunner:
         if (kernel := bucket.cache.get((rule, dithered))) is None:
             from apex._kernels.multi_tensor.passes import Pass
 
-            accesses = (rule.reads, rule.writes, dithered, bucket.has_remainders)
+            accesses = (rule.reads, rule.writes, dithered, bucket.coded, bucket.has_remainders)
             kernel = Pass(rule.kernel, bucket.dtypes, *accesses, rule.measure)
             bucket.cache[rule, dithered] = kernel
         chunks, table, owners = self._tables.get(kernel.chunk) or self._cut_into_chunks(kernel.chunk)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import foreach, formats
+from apex._ops.multi_tensor import codes, foreach, formats
 from apex._ops.multi_tensor.formats import Dither
 from apex._ops.multi_tensor.layout import Bucket
 from apex._ops.multi_tensor.rule import Columns, Measures, Rule, Scalar, Work
@@ -19,7 +19,8 @@ _SCALAR_BYTES = 256
 
 
 class TwinRunner:
-    def __init__(self, bucket: Bucket, columns: Columns, reshaped: set[int], visible: bool) -> None:
+    def __init__(self, bucket: Bucket, columns: Columns, headers: Any, reshaped: set[int], visible: bool) -> None:
+        self._headers = headers
         self._bucket, self._columns, self._reshaped, self._visible = bucket, columns, reshaped, visible
         self._dtype = torch.float64 if torch.float64 in bucket.dtypes else torch.float32
         self._space = Workspace()
@@ -33,6 +34,8 @@ class TwinRunner:
         size = (len(self._copied(rule, may_skip)) + rule.spares) * batch * self._dtype.itemsize
         if bucket.has_remainders or dithered or may_skip:
             size += largest * formats.BYTES_PER_ELEMENT
+        if bucket.coded:
+            size += largest * codes.BYTES_PER_ELEMENT + codes.BYTES_PER_TENSOR
         space.reserve(bucket.device, size + _SCALAR_BYTES)
         space.reserve_small(bucket.device)
         self._space = space
@@ -92,10 +95,12 @@ class TwinRunner:
                 for value, high, low in zip(work[1], stored[1], self._gather(-1, positions, rule)):
                     value.copy_(formats.join(high, low, space))
                     space.used = start
-            else:
+            elif i not in self._bucket.coded:
                 torch._foreach_copy_(work[i], stored[i])
+        if coded := [i for i in self._bucket.coded if i in copied]:
+            self._decode(coded, stored, work, positions)
         results, measured = rule.twin(work, *arguments)
-        changed = [i for i in rule.writes if i in stored and results[i] is not stored[i]]
+        changed = [i for i in rule.writes if i in stored and (results[i] is not stored[i] or coded)]
         if keep is not None or dither is not None or self._bucket.has_remainders:
             start = space.used
             for index, position in enumerate(positions):
@@ -107,14 +112,31 @@ class TwinRunner:
                 torch._foreach_copy_(stored[i], results[i])
         return measured
 
+    def _decode(self, coded: list[int], stored: dict[int, Any], work: Work, positions: list[int]) -> None:
+        space, start = self._space, self._space.used
+        for index, position in enumerate(positions):
+            headers, m, v = self._headers[position], work[codes.FIRST][index], work[codes.SECOND][index]
+            if codes.SECOND in coded:
+                codes.decode_second(stored[codes.SECOND][index], headers, v, space)
+            if codes.FIRST in coded:
+                codes.decode_first(stored[codes.FIRST][index], headers, v, m, space)
+            space.used = start
+
     def _store(self, row: dict[int, tuple[Tensor, Tensor]], position: int, keep: Any, dither: Dither | None) -> None:
         """Write one position's results, each in the format of its list."""
         space, noise = self._space, None
         if dither is not None:
             noise = formats.noise_like(row[dither.columns[0]][1], dither.starts[position], dither.step, space)
+        ready: dict[int, Tensor] = {}
+        if coded := row.keys() & self._bucket.coded:
+            m = row[codes.FIRST][1] if codes.FIRST in coded else None
+            ready, headers = codes.encode(m, row[codes.SECOND][1], codes.SECOND in coded, noise, space)
+            row[-1] = self._headers[position], headers
         start = space.used
         for i, (target, value) in row.items():
-            if target.dtype == torch.int16:
+            if i in ready:
+                value = ready[i]
+            elif target.dtype == torch.int16:
                 value = formats.low_half(row[1][1], space)
             elif i == 1 and self._bucket.has_remainders:
                 value = formats.high_half(value, space=space)

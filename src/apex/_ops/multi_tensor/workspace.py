@@ -48,6 +48,11 @@ class Workspace:
             return torch.empty_like(tensor, dtype=dtype)
         return self._take(views, dtype, tensor.shape, tensor.stride(), tensor.numel())
 
+    def flat(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (views := self._buffers.get(device)) is None:
+            return torch.empty(count, dtype=dtype, device=device)
+        return self._take(views, dtype, (count,), (1,), count)
+
     def scalar(self, device: torch.device) -> Tensor:
         if (views := self._buffers.get(device)) is None:
             return torch.empty((), dtype=torch.float32, device=device)

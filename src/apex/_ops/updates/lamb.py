@@ -36,8 +36,8 @@ def lamb(
     or if there is neither decay nor `always_adapt`. `flag` is set if a norm is not finite.
     """
     shared = (scale, grad_norm, max_grad_norm, eps, *split_decay(weight_decay, decoupled), *moments)
-    # u must come from unrounded moments, so 16-bit ones are stored only by the second pass.
-    is_rounded = not (lists.dtypes(2) | lists.dtypes(3)).isdisjoint(HALF_DTYPES)
+    # u must come from unrounded moments, so narrower ones are stored only by the second pass.
+    is_rounded = not (lists.dtypes(2) | lists.dtypes(3)).isdisjoint((*HALF_DTYPES, torch.uint8))
     measure, move = (_NORMS, _ADVANCE_AND_MOVE) if is_rounded else (_ADVANCE_WITH_NORMS, _MOVE)
 
     def update() -> None:

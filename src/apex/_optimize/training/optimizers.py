@@ -1,4 +1,4 @@
-"""Gives an optimizer, in place, our fused step where it has one, masters, bfloat16 moments and clipping."""
+"""Gives an optimizer, in place, our fused step where it has one, masters, narrower moments and clipping."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,17 +13,21 @@ from apex._runtime.precision import HALF_DTYPES
 from apex._runtime.torch_private.classes import change_class, has_foreign_step
 from apex.optimizers import FusedAdam, FusedLAMB, FusedMixedPrecisionLamb
 from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._muon.matrices import RATES
+from apex.optimizers._muon.steps import MuonSteps
 from apex.optimizers._of_torch import FUSED, Adam
 from apex.optimizers._options import check_options
+from apex.optimizers._storage.coded import decoded
 from apex.optimizers._storage.remainders import WITH_REMAINDERS
 
+MOMENTS = {"bf16": torch.bfloat16, "8bit": torch.uint8}
 Exact = dict[Tensor, Tensor]  # for parameters that have just become bfloat16, the values that they had
 Change = Callable[[Exact], str]  # returns a line for `explain`
 
 
 class Wishes(NamedTuple):
     masters: bool
-    bfloat16_moments: bool
+    moments: str | None  # a key of MOMENTS
     clip_limit: float | None
 
 
@@ -49,8 +53,10 @@ def plan_optimizer(optimizer: Any, model: nn.Module, wishes: Wishes) -> Change:
         return _plan_fused(optimizer, type(optimizer), wishes)
     if not (why := _why_not_fused(optimizer, model)):
         return _plan_fused(optimizer, FUSED[type(optimizer)], wishes)
-    if wishes.bfloat16_moments:
-        raise ValueError(f'moments="bf16" needs our fused step, which this {name} cannot have, since {why}.')
+    if wishes.moments:
+        raise ValueError(
+            f'moments="{wishes.moments}" needs our fused step, which this {name} cannot have, since {why}.'
+        )
     if any(wishes) and has_foreign_step(optimizer):
         raise ValueError(f"the step of this {name} has been wrapped. Call apex.optimize before whatever did that.")
     return lambda exact: f"{name} runs its own step, since {why}" + _give_masters(optimizer, wishes, exact)
@@ -59,9 +65,11 @@ def plan_optimizer(optimizer: Any, model: nn.Module, wishes: Wishes) -> Change:
 def _why_not_fused(optimizer: Any, model: nn.Module) -> str:
     params = {p for group in optimizer.param_groups for p in group["params"]}
     if type(optimizer) not in FUSED:
-        return "it is none of Adam, AdamW and SGD"
+        return "it is none of Adam, AdamW, SGD and Muon"
     if has_foreign_step(optimizer):
         return "its step has been wrapped"
+    if any(group.get("adjust_lr_fn") not in RATES for group in optimizer.param_groups):
+        return "its adjust_lr_fn is unknown here"
     for option in ("amsgrad", "differentiable"):
         if any(group.get(option) for group in optimizer.param_groups):
             return f"it has {option}=True"
@@ -78,10 +86,10 @@ def _plan_fused(optimizer: Any, kind: type[FusedOptimizer], wishes: Wishes) -> C
     if wishes.masters and torch.bfloat16 not in trial._storage.weights.dtypes:
         is_own_way = isinstance(trial, FusedMixedPrecisionLamb)
         options |= {"reduced_precision_dtype": torch.bfloat16} if is_own_way else {"store_param_remainders": True}
-    if wishes.bfloat16_moments:
-        if not isinstance(trial, (Adam, FusedAdam, FusedLAMB)):
-            raise ValueError(f'moments="bf16" is for Adam, AdamW, FusedAdam and FusedLAMB, not for {kind.__name__}.')
-        options |= {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+    if wishes.moments:
+        if not isinstance(trial, (Adam, FusedAdam, FusedLAMB, MuonSteps)):
+            raise ValueError(f'moments="{wishes.moments}" is for Adam, AdamW, LAMB and Muon, not for {kind.__name__}.')
+        options |= dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype"), MOMENTS[wishes.moments])
     vars(trial).update(options)
     storage = trial._storage
     if isinstance(trial, FusedAdam) and trial._is_2019:
@@ -114,9 +122,11 @@ def _convert_state(optimizer: Any, group: dict[str, Any], p: Tensor, counts_on_h
     state = optimizer.state[p]
     if counts_on_host and "step" in state:
         state["step"] = int(state["step"])
-    for name in filter(None, optimizer._names_in(group)):
-        if (moment := state.pop(name, None)) is not None:
-            state[name] = optimizer._storage.loaded_moment(p, name, moment)
+    values = decoded(state)
+    moments = {name: values.pop(name) for name in optimizer._names_in(group) if name in values}
+    moments = optimizer._storage.loaded_moments(p, {name: each for name, each in moments.items() if each is not None})
+    state.clear()
+    state.update(values | moments)
 
 
 def _take_loaded_remainder(state: dict[str, Any], p: Tensor, exact: Exact) -> None:
@@ -147,11 +157,15 @@ def _give_masters(optimizer: Any, wishes: Wishes, exact: Exact) -> str:
 
 
 def _describe(optimizer: Any, keeps_small_updates: bool) -> str:
+    formats = optimizer._storage.moments if isinstance(optimizer, FusedOptimizer) else {}
+    names = [name for group in optimizer.param_groups for name in optimizer._names_in(group)] if formats else []
+    dtypes = {formats[name].dtype for name in names if name in formats}
     ways = {
         "stochastic rounding"
         if getattr(optimizer, "stochastic_rounding", False)
         else "float32 masters": keeps_small_updates,
-        "bfloat16 moments": getattr(optimizer, "exp_avg_dtype", None) == torch.bfloat16,
+        "bfloat16 moments": torch.bfloat16 in dtypes,
+        "8-bit moments": torch.uint8 in dtypes,
         f"gradients clipped to a norm of {optimizer.clip_limit}": optimizer.clip_limit is not None,
     }
     return "".join(f"; {way}" for way, is_used in ways.items() if is_used)

@@ -25,6 +25,14 @@ def timeout_of(group: Any) -> datetime.timedelta | None:
         return None
 
 
+def group_of_mesh(mesh: Any) -> Any:
+    """One group with all its ranks."""
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    is_world = mesh.size() == torch.distributed.get_world_size()
+    return torch.distributed.group.WORLD if is_world else mesh._flatten().get_group()
+
+
 def group_named(name: str) -> Any:
     """An operator cannot take a process group, only its name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """An optimizer's formats together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apex._runtime.precision import compute_dtype
 from apex.optimizers._batches import Rows
+from apex.optimizers._storage import coded
 from apex.optimizers._storage.formats import MomentFormat, WeightFormat
 
 
@@ -21,7 +22,14 @@ class Storage(NamedTuple):
     def new(self, parameter: Tensor, name: str) -> Tensor:
         if name == self.weights.key:
             return self.weights.new(parameter)
+        if name == coded.HEADERS:
+            return coded.new_headers(parameter)
         return (self.moments.get(name) or MomentFormat(self._usual_dtype(parameter))).new(parameter)
+
+    def find_moments(self, rows: Rows, state: Any, names: Sequence[str | None]) -> None:
+        is_coded = self._is_coded(names)
+        rows.find_state(state, (*names, coded.HEADERS) if is_coded else names, self.new)
+        rows.headers = rows.moments.pop() if is_coded else None
 
     def arrange(self, rows: Rows, early: Mapping[Tensor, Tensor]) -> None:
         """For a weight format with a `key`: give the rule its weights and copies. Some may be made `early`."""
@@ -33,11 +41,13 @@ class Storage(NamedTuple):
         if any(extra is not None for extra in extras):
             self.weights.arrange(rows, extras)
 
-    def loaded_moment(self, parameter: Tensor, name: str, saved: Tensor) -> Tensor:
-        """Unless a format was chosen, no value is rounded below float32."""
-        dtype = self._usual_dtype(parameter)
-        usual = MomentFormat(dtype if saved.dtype == dtype else torch.promote_types(dtype, torch.float32))
-        return self.moments.get(name, usual).loaded(parameter, saved)
+    def loaded_moments(self, parameter: Tensor, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From their values. Unless a format was chosen, none is rounded below float32."""
+        dtype, moments = self._usual_dtype(parameter), {}
+        for name, value in saved.items():
+            usual = MomentFormat(dtype if value.dtype == dtype else torch.promote_types(dtype, torch.float32))
+            moments[name] = self.moments.get(name, usual).loaded(parameter, value)
+        return moments | coded.encoded(moments, self.moments) if self._is_coded(moments) else moments
 
     def loaded_extra(self, parameter: Tensor, saved: dict[str, Any], master: Tensor | None) -> dict[str, Tensor]:
         """The weight format's entry for a parameter's state: from its own, from a `master` or from another format's."""
@@ -50,6 +60,9 @@ class Storage(NamedTuple):
             if master is None and other.key in saved:
                 master = other.to_master(parameter, saved[other.key])
         return {} if master is None else {own.key: own.from_master(parameter, master)}
+
+    def _is_coded(self, names: Iterable[Any]) -> bool:
+        return bool(self.moments) and coded.CODED_MOMENT in map(self.moments.get, names)
 
     def _usual_dtype(self, parameter: Tensor) -> torch.dtype:
         is_wide = self.has_wide_moments or parameter.dtype in self.weights.dtypes

@@ -1,0 +1,1 @@
+"""What FusedMuon is made of."""
