@@ -17,7 +17,7 @@ PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 RESULTS := benchmarks/results
 MODELS := llama-1b llama-8b-quarter qwen3-0.6b gpt2 bert-large
 RECIPES := apex apex+fp8 apex+blocks bf16+blocks bf16+compile bf16+ao+blocks
-MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_float8 ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.rnn ops.first_step training.step_overhead
+MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_float8 ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.muon ops.rnn ops.first_step training.step_overhead
 
 .PHONY: demo test test-nccl test-clients lint bench bench-clients
 

@@ -31,7 +31,7 @@ from apex.contrib.clip_grad import clip_grad_norm_
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.nn.functional import add_layer_norm, linear_cross_entropy, mlp
 from apex.normalization import FusedLayerNorm
-from apex.optimizers import FusedAdam
+from apex.optimizers import FusedAdam, FusedMuon, muon_param_groups
 from apex.parallel import DistributedDataParallel
 
 MOST_BYTES = 2**31  # the text is held in memory
@@ -54,6 +54,7 @@ class Recipe:
 
 
 # Most CPUs multiply float16 matrices over ten times slower than float32 ones, so their model is tiny.
+ADAMW: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.1}
 RECIPES = {"cpu": Recipe(2, 64, 64, 8, 300, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
 
 
@@ -171,7 +172,8 @@ def train(
     """`scaler` is amp itself or, for the sharded optimizer, a GradScaler."""
     rank, ranks = rank_and_ranks()
     for step in range(first, recipe.steps):
-        optimizer.param_groups[0]["lr"] = rate_at(step, recipe)
+        for group in optimizer.param_groups:
+            group["lr"] = rate_at(step, recipe)
         optimizer.zero_grad()
         loss = loss_on(model, batch_of(text, recipe, step)[rank::ranks])
         if scaler is amp:
@@ -188,13 +190,20 @@ def train(
         yield loss.detach()
 
 
-def set_up(model: nn.Module, level: str, is_sharded: bool) -> tuple[Any, Any]:
+def optimizer_for(model: nn.Module, name: str) -> torch.optim.Optimizer:
+    if name == "muon":  # at AdamW's rate
+        replicas = dist.group.WORLD if rank_and_ranks()[1] > 1 else None
+        return FusedMuon(muon_param_groups(model), adjust_lr_fn="match_rms_adamw", process_group=replicas)
+    moments = torch.uint8 if name == "adamw-8bit" else None
+    return FusedAdam(model.parameters(), **ADAMW, exp_avg_dtype=moments, exp_avg_sq_dtype=moments)
+
+
+def set_up(model: nn.Module, level: str, is_sharded: bool, name: str = "adamw") -> tuple[Any, Any]:
     """Puts the model under amp. Returns its optimizer, and what scales its loss."""
-    options: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.1}
     if not is_sharded:
-        return amp.initialize(model, FusedAdam(model.parameters(), **options), opt_level=level, verbosity=0)[1], amp
+        return amp.initialize(model, optimizer_for(model, name), opt_level=level, verbosity=0)[1], amp
     amp.initialize(model, opt_level=level, verbosity=0)
-    optimizer = DistributedFusedAdam(model.parameters(), **options, bucket_cap_mb=25, overlap_param_sync=True)
+    optimizer = DistributedFusedAdam(model.parameters(), **ADAMW, bucket_cap_mb=25, overlap_param_sync=True)
     return optimizer, torch.amp.GradScaler(optimizer.device.type, enabled=level in ("O1", "O2"))
 
 
@@ -283,6 +292,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stop-after", type=positive, metavar="STEP", help="pause there; --resume continues")
     parser.add_argument("--checkpoint", type=Path, default=Path("gpt.pt"), metavar="FILE", help="default: gpt.pt")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="FILE", help="default: --checkpoint")
+    parser.add_argument("--optimizer", choices=["adamw", "adamw-8bit", "muon"], help="default: adamw, or as saved")
     parser.add_argument("--sharded", action="store_true", help="split the optimizer's state over torchrun's ranks")
     parser.add_argument("--fused", action="store_true", help="use apex.nn's add + norm, MLP and head with its loss")
     parser.add_argument("--device", choices=list(RECIPES), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -298,6 +308,12 @@ def run(options: argparse.Namespace) -> None:
     if saved and options.sharded and not saved.get("sharded"):
         raise UserError("the checkpoint's run was not --sharded, so it cannot resume that way.")
     options.sharded = options.sharded or saved.get("sharded", False)
+    before = saved.get("optimizer_name", "adamw")
+    options.optimizer = options.optimizer or before
+    if saved and (options.optimizer == "muon") != (before == "muon"):
+        raise UserError(f"the checkpoint's run used {before}, whose state {options.optimizer} cannot continue from.")
+    if options.sharded and options.optimizer != "adamw":
+        raise UserError(f"--sharded has only adamw, and not {options.optimizer}.")
     with among_ranks(options.device, options.sharded):
         run_rank(options, saved)
 
@@ -312,7 +328,7 @@ def run_rank(options: argparse.Namespace, saved: dict[str, Any]) -> None:
 
     torch.manual_seed(0)
     model = GPT(recipe, options.fused).to(device)
-    optimizer, scaler = set_up(model, level, options.sharded)
+    optimizer, scaler = set_up(model, level, options.sharded, options.optimizer)
     rank, ranks = rank_and_ranks()
     if recipe.batch % ranks:
         raise UserError(f"a batch of {recipe.batch} cannot be shared equally by {ranks} processes.")
@@ -342,6 +358,7 @@ def run_rank(options: argparse.Namespace, saved: dict[str, Any]) -> None:
             paused = time.perf_counter()
             states = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "amp": scaler.state_dict()}
             about = {"recipe": asdict(recipe), "opt_level": level, "step": step, "data": data and str(data.resolve())}
+            about["optimizer_name"] = options.optimizer
             if rank == 0:
                 save(options.checkpoint, {"format": CHECKPOINT_FORMAT, "sharded": options.sharded, **about, **states})
             began += time.perf_counter() - paused

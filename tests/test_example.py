@@ -126,3 +126,15 @@ def test_bad_files_get_one_line(example, content, arguments, message, tmp_path):
     with pytest.raises(example.UserError, match=message) as error:
         example.main(*arguments)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["adamw-8bit", "muon"])
+def test_other_optimizers_learn_and_resume(example, capsys, name):
+    whole = example.main("--data", "text", "--optimizer", name)
+    assert float(capsys.readouterr().out.partition("validation loss ")[2].partition(",")[0]) < 3  # from 5.5
+    example.main("--data", "text", "--optimizer", name, "--stop-after", "37")
+    with pytest.raises(example.UserError, match="cannot continue"):
+        example.main("--resume", "--optimizer", "adamw" if name == "muon" else "muon")
+    assert are_equal(example.main("--resume")["model"].values(), whole["model"].values())
+    with pytest.raises(example.UserError, match="--sharded has only adamw"):
+        example.main("--data", "text", "--sharded", "--optimizer", name)

@@ -17,6 +17,7 @@ from benchmarks.harness.timing import measure
 BF16, FP32 = torch.bfloat16, torch.float32
 RULE = {"lr": 1e-4, "weight_decay": 0.01}
 CLIP, MOMENTS = {"clip_grad_norm": 1.0}, {"exp_avg_dtype": BF16, "exp_avg_sq_dtype": BF16}
+BYTES, CODES = {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.uint8}, 4.25  # read and written
 REMAINDERS, STOCHASTIC = {"store_param_remainders": True}, {"stochastic_rounding": True}
 
 
@@ -42,6 +43,10 @@ CASES = {
     "stochastic": (BF16, 22, ours(FusedAdam, **STOCHASTIC)),
     "stochastic, bfloat16 moments": (BF16, 14, ours(FusedAdam, **STOCHASTIC, **MOMENTS)),
     "stochastic, bfloat16 moments, clip": (BF16, 16, ours(FusedAdam, **STOCHASTIC, **MOMENTS, **CLIP)),
+    "float32, 8-bit moments": (FP32, 12 + CODES, ours(FusedAdam, **BYTES)),
+    "remainders, 8-bit moments": (BF16, 10 + CODES, ours(FusedAdam, **REMAINDERS, **BYTES)),
+    "stochastic, 8-bit moments": (BF16, 6 + CODES, ours(FusedAdam, **STOCHASTIC, **BYTES)),
+    "LAMB, remainders, 8-bit moments, clip": (BF16, 18 + 1.5 * CODES, ours(FusedLAMB, **REMAINDERS, **BYTES, **CLIP)),
     "LAMB, remainders, clip": (BF16, 40, ours(FusedLAMB, **REMAINDERS, **CLIP)),
     "LAMB, remainders, bfloat16 moments, clip": (BF16, 30, ours(FusedLAMB, **REMAINDERS, **MOMENTS, **CLIP)),
     "LAMB, stochastic, bfloat16 moments, clip": (BF16, 24, ours(FusedLAMB, **STOCHASTIC, **MOMENTS, **CLIP)),
@@ -49,6 +54,8 @@ CASES = {
     "PyTorch bfloat16": (BF16, None, peer("torch.optim", "AdamW", fused=True)),
     "flashoptim": (BF16, None, peer("flashoptim", "FlashAdamW")),
     "torch-optimi, Kahan": (BF16, None, peer("optimi", "AdamW", kahan_sum=True)),
+    "torchao, float32, 8-bit": (FP32, None, peer("torchao.optim", "AdamW8bit")),
+    "torchao, stochastic, 8-bit": (BF16, None, peer("torchao.optim", "AdamW8bit", bf16_stochastic_round=True)),
     "torchao, stochastic": (BF16, None, peer("torchao.optim", "_AdamW", bf16_stochastic_round=True)),
 }
 

@@ -15,13 +15,9 @@ def in_blocks(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_kept(v: tl.tensor) -> tl.tensor:
-    return (v.to(tl.int32, bitcast=True) - 0x00800000).to(tl.uint32, bitcast=True) < 0x7E800000
-
-
-@triton.jit
-def kept(v: tl.tensor) -> tl.tensor:
-    return tl.where(_is_kept(v), v, 0.0)
+def kept(x: tl.tensor, v: tl.tensor) -> tl.tensor:
+    """`x`, or zero where `v` is not kept."""
+    return tl.where((v.to(tl.int32, bitcast=True) - 0x00800000).to(tl.uint32, bitcast=True) < 0x7E800000, x, 0.0)
 
 
 @triton.jit
@@ -46,23 +42,23 @@ def _random_bits(noise: tl.tensor, COLUMN: tl.constexpr, count: tl.tensor) -> tl
 
 @triton.jit
 def encode_second(v: tl.tensor, noise: tl.tensor) -> tl.tuple:
-    """The codes, their part of the headers, and the values that they stand for wherever they are not zero."""
-    is_kept, bits = _is_kept(v), v.to(tl.int32, bitcast=True)
-    high = tl.max(tl.where(is_kept, bits, 0), 1, keep_dims=True)
-    low = tl.min(tl.where(is_kept, bits, 0x7F000000), 1, keep_dims=True)
+    """Of `kept` values: the codes, their part of the headers, and what each code other than zero stands for."""
+    bits = v.to(tl.int32, bitcast=True)
+    high = tl.max(bits, 1, keep_dims=True)
+    low = tl.min((bits - 1).to(tl.uint32, bitcast=True), 1, keep_dims=True).to(tl.int32, bitcast=True) + 1
     # The span's own exponent gives the shift, or one less.
     shift = tl.maximum((tl.maximum(high - low, 0).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 134, 16)
     shift = tl.minimum(shift + (((high + (1 << shift) - 1) >> shift) - (low >> shift) > 254).to(tl.int32), 21)
     top = (high + (1 << shift) - 1) >> shift
-    rounded = tl.maximum((bits + _random_bits(noise, 3, shift)) >> shift, top - 254)
-    codes = tl.where(is_kept, rounded - (top - 255), 0)
+    rounded = tl.maximum((bits + _random_bits(noise, 3, shift)) >> shift, tl.maximum(top - 254, 0x00800000 >> shift))
+    codes = tl.minimum(rounded - (top - 255), bits)  # a kept value's bits are far above 255
     return codes.to(tl.uint8), top + ((shift - 16) << 16), (rounded << shift).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def encode_first(m: tl.tensor, v: tl.tensor, stored_v: tl.tensor, noise: tl.tensor) -> tl.tuple:
-    """The codes, and their part of the headers."""
-    ratios = tl.where(_is_kept(v), m * tl.rsqrt(stored_v), 0.0)
+def encode_first(m: tl.tensor, v: tl.tensor, noise: tl.tensor) -> tl.tuple:
+    """The codes, and their part of the headers. No `v` may be zero."""
+    ratios = m * tl.rsqrt(v)
     peaks = tl.minimum(tl.maximum(tl.max(tl.abs(ratios), 1, keep_dims=True) * 1.008, 2.0**-54), 2.0**100)
     scales = (peaks.to(tl.int32, bitcast=True) & 0x7F800000) - (6 << 23)
     fixed = tl.fma(ratios, (0x7F000000 - scales).to(tl.float32, bitcast=True), 768.0).to(tl.int32, bitcast=True)

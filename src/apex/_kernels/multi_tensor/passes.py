@@ -11,6 +11,7 @@ from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import DTYPES, Launcher
 from apex._kernels.multi_tensor import codes, formats, rules
 
+CODED_CHUNK = 1024  # with 8 elements for each thread, bytes and 16-bit values lie alike in its registers
 _TYPES = {**DTYPES, torch.int16: tl.int16}
 
 
@@ -26,18 +27,19 @@ def _decoded(m: tl.tensor, v: tl.tensor, headers: tl.tensor, CODED: tl.constexpr
     if CODED & 8:
         second = codes.decode_second(second, headers)
     if CODED & 4:
-        first = codes.decode_first(first, headers, second if CODED & 8 else codes.kept(second))
+        first = codes.decode_first(first, headers, second if CODED & 8 else codes.kept(second, second))
     return tl.reshape(first, m.shape), tl.reshape(second, v.shape)
 
 
 @triton.jit
 def _encoded(m: tl.tensor, v: tl.tensor, noise: tl.tensor, CODED: tl.constexpr) -> tl.tuple:
     first, second, noise = codes.in_blocks(m), codes.in_blocks(v), codes.in_blocks(noise)
-    exact, stored, headers = second, second, 0
+    kept_first, kept_second = codes.kept(first, second), codes.kept(second, second)
+    stored, headers = tl.maximum(kept_second, 2.0**-126), 0
     if CODED & 8:
-        second, headers, stored = codes.encode_second(exact, noise)
+        second, headers, stored = codes.encode_second(kept_second, noise)
     if CODED & 4:
-        first, scales = codes.encode_first(first, exact, stored, noise)
+        first, scales = codes.encode_first(kept_first, stored, noise)
         headers += scales
     return (tl.reshape(first, m.shape), tl.reshape(second, v.shape)), headers
 
@@ -238,6 +240,8 @@ class Pass:
         if has_remainders := has_remainders and 1 in reads:
             reads = (*reads, len(dtypes) - 1)
         self.chunk = chunk_size(sum(sizes.get(i, 0) for i in reads), measure in ("norm", "peak"))
+        if set(coded) & set(reads):
+            self.chunk = CODED_CHUNK
         self._apply = _multi_tensor_apply.bind(
             RULE=getattr(rules, rule),
             TYPES=tuple(dtype and _TYPES[dtype] for dtype in dtypes),
