@@ -133,6 +133,7 @@ def suits_nccl(item):
 
 def pytest_collection_modifyitems(config, items):
     if config.option.nccl:
+        config.hook.pytest_deselected(items=[item for item in items if not suits_nccl(item)])
         items[:] = filter(suits_nccl, items)
     for item in items:
         if "gpu" in item.fixturenames:
