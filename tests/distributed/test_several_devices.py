@@ -110,7 +110,8 @@ def test_ddp_takes_a_split_model(devices, one_rank):
         assert_close(got.grad, want.grad)
 
 
-def test_scalars_of_two_fake_gpus_combine():
+def test_scalars_of_two_fake_gpus_combine(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or else it would start the real ones
     with FakeTensorMode():
         first, second = (torch.ones(1, device=f"cuda:{index}") for index in range(2))
         assert clipped_factor(first, second, 1.0).device == second.device

@@ -69,7 +69,7 @@ def test_matrices_of_several_tiles(kernel_device, shape):
     check_moves(zeros(kernel_device, [shape]))
 
 
-@pytest.mark.parametrize("shape", [(8, 1024, 2048), (8, 2048, 1024), (9, 1000, 1304), (9, 1301, 999), (3, 768, 768)])
+@pytest.mark.parametrize("shape", [(30, 1024, 1280), (30, 1160, 904), (9, 1024, 512), (9, 901, 999), (3, 768, 768)])
 def test_real_sizes(gpu, shape):
     (p,) = zeros(gpu, [shape])
     p.grad = torch.randn_like(p)

@@ -24,6 +24,7 @@ _SHARING = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",
     "NCCL_MAX_NCHANNELS": "2",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # or else PyTorch lingers for a minute after an error
     **{f"NCCL_{name}_DISABLE": "1" for name in ("IB", "P2P", "SHM")},
     **{f"NCCL_{name}_ENABLE": "0" for name in ("NVLS", "MNNVL", "RAS")},
     **{f"NCCL_{name}_PLUGIN": "none" for name in ("NET", "TUNER")},
@@ -67,7 +68,7 @@ def started_ranks(size, function, *arguments, device="cpu", backend="gloo", time
     # A fork of a process that has imported PyTorch starts in milliseconds. That one must not have started CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "apex", "pytest"])
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "triton", "apex", "pytest"])
     has_gpu = is_on_nccl() or torch.device(device).type == "cuda"
     backend = "nccl" if is_on_nccl() and backend == "gloo" else backend
     with tempfile.TemporaryDirectory() as name:
@@ -113,6 +114,8 @@ def _rank(rank, size, folder, backend, has_gpu, timeout):
         torch.save(runpy.run_path(file)[name](rank, *arguments), folder / f"result{rank}")
         if dist.is_initialized():
             dist.barrier()
+            if backend != "gloo":  # NCCL's peers may still be reading from this rank
+                dist.destroy_process_group()
     except BaseException:
         (folder / f"error {rank}").write_text(traceback.format_exc())
         os._exit(1)

@@ -86,7 +86,7 @@ def symmetric_product(
     `left` and `right` are batches of 16-bit matrices, both contiguous or both transposed. `out` is contiguous.
     """
     count, size, depth = left.shape
-    tiles, constants = tiling(count, size, depth, left.device)
+    tiles, constants = _tiling(count, size, depth, left.device)
     _symmetric_product(
         left.device,
         (count * tiles,),
@@ -103,12 +103,14 @@ def _tile_count(size: int, rows: int, columns: int) -> int:
 
 
 @functools.lru_cache(256)
-def tiling(count: int, size: int, depth: int, device: torch.device) -> tuple[int, dict[str, Any]]:
+def _tiling(count: int, size: int, depth: int, device: torch.device) -> tuple[int, dict[str, Any]]:
     """How many tiles a matrix has, and the kernel's constants."""
-    is_large = shared_memory(device) >= 96 * 1024 and count * _tile_count(size, 128, 128) >= multiprocessors(device)
-    return with_tiles(size, depth, *((128, 128, 64, 4, 3) if is_large else (64, 64, 64, 4, 3)))
 
+    def suits(rows: int, columns: int, waves: int) -> bool:
+        fits = 3 * 64 * 2 * (rows + columns) <= shared_memory(device)
+        return fits and count * _tile_count(size, rows, columns) >= waves * multiprocessors(device)
 
-def with_tiles(size: int, depth: int, rows: int, columns: int, step: int, warps: int, stages: int) -> tuple[int, Any]:
-    constants = {"ROWS": rows, "COLUMNS": columns, "DEPTH": step, "EVEN": size % columns == depth % step == 0}
-    return _tile_count(size, rows, columns), {**constants, "num_warps": warps, "num_stages": stages}
+    # Only one program of the largest tile fits a multiprocessor, so a last wave that is partly empty costs much.
+    rows, columns, warps = (128, 256, 8) if suits(128, 256, 4) else (128, 128, 4) if suits(128, 128, 1) else (64, 64, 4)
+    constants = {"ROWS": rows, "COLUMNS": columns, "DEPTH": 64, "EVEN": size % columns == depth % 64 == 0}
+    return _tile_count(size, rows, columns), {**constants, "num_warps": warps, "num_stages": 3}

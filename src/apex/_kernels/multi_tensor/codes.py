@@ -35,12 +35,6 @@ def decode_first(codes: tl.tensor, headers: tl.tensor, v: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _random_bits(noise: tl.tensor, COLUMN: tl.constexpr, count: tl.tensor) -> tl.tensor:
-    own = (noise * (0x2C1B3C6D + 0x0A3779B2 * COLUMN)).to(tl.uint32, bitcast=True)
-    return (own >> (32 - count).to(tl.uint32)).to(tl.int32, bitcast=True)
-
-
-@triton.jit
 def encode_second(v: tl.tensor, noise: tl.tensor) -> tl.tuple:
     """Of `kept` values: the codes, their part of the headers, and what each code other than zero stands for."""
     bits = v.to(tl.int32, bitcast=True)
@@ -50,7 +44,8 @@ def encode_second(v: tl.tensor, noise: tl.tensor) -> tl.tuple:
     shift = tl.maximum((tl.maximum(high - low, 0).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 134, 16)
     shift = tl.minimum(shift + (((high + (1 << shift) - 1) >> shift) - (low >> shift) > 254).to(tl.int32), 21)
     top = (high + (1 << shift) - 1) >> shift
-    rounded = tl.maximum((bits + _random_bits(noise, 3, shift)) >> shift, tl.maximum(top - 254, 0x00800000 >> shift))
+    fraction = (noise.to(tl.uint32, bitcast=True) >> (32 - shift).to(tl.uint32)).to(tl.int32, bitcast=True)
+    rounded = tl.maximum((bits + fraction) >> shift, tl.maximum(top - 254, 0x00800000 >> shift))
     codes = tl.minimum(rounded - (top - 255), bits)  # a kept value's bits are far above 255
     return codes.to(tl.uint8), top + ((shift - 16) << 16), (rounded << shift).to(tl.float32, bitcast=True)
 
@@ -62,4 +57,4 @@ def encode_first(m: tl.tensor, v: tl.tensor, noise: tl.tensor) -> tl.tuple:
     peaks = tl.minimum(tl.maximum(tl.max(tl.abs(ratios), 1, keep_dims=True) * 1.008, 2.0**-54), 2.0**100)
     scales = (peaks.to(tl.int32, bitcast=True) & 0x7F800000) - (6 << 23)
     fixed = tl.fma(ratios, (0x7F000000 - scales).to(tl.float32, bitcast=True), 768.0).to(tl.int32, bitcast=True)
-    return ((fixed + _random_bits(noise, 2, tl.full((), 14, tl.int32))) >> 14).to(tl.uint8), scales
+    return ((fixed + (noise & 0x3FFF)) >> 14).to(tl.uint8), scales

@@ -79,7 +79,8 @@ def _encode_second(
     if noise is None:
         bits.add_(below_one.bitwise_right_shift_(1))
     else:
-        bits.add_(_fractions(noise, SECOND, codes).bitwise_right_shift_(torch.neg(shift, out=part).add_(21)))
+        fractions = _copied(noise, codes).bitwise_right_shift_(11).bitwise_and_(2**21 - 1)  # m takes the low bits
+        bits.add_(fractions.bitwise_right_shift_(torch.neg(shift, out=part).add_(21)))
     torch.maximum(bits.bitwise_right_shift_(shift), torch.sub(top, 254, out=part), out=bits)
     torch.sub(bits, part.sub_(1), out=codes).masked_fill_(is_zero, 0)
     bits.bitwise_left_shift_(shift)
@@ -93,14 +94,13 @@ def _encode_first(ratios: Tensor, noise: Tensor | None, headers: Tensor, spare: 
     peaks.mul_(128 / 127.5 if noise is None else 1.008).clamp_(2.0**-54, 2.0**100)
     headers.add_(scales.bitwise_and_(_EXPONENT).sub_(6 << 23))
     fixed = ratios.div_(peaks).clamp_(-127, 127).add_(768).view(torch.int32)  # with 14 bits after the point
-    fixed.add_(2**13 if noise is None else _fractions(noise, FIRST, spare).bitwise_right_shift_(7))
+    fixed.add_(2**13 if noise is None else _copied(noise, spare).bitwise_and_(2**14 - 1))
     fixed.bitwise_right_shift_(14).bitwise_and_(255)
 
 
-def _fractions(noise: Tensor, column: int, out: Tensor) -> Tensor:
-    """21 random bits for each element."""
+def _copied(noise: Tensor, out: Tensor) -> Tensor:
     out.view(-1)[: noise.numel()].copy_(_in_memory_order(noise))
-    return out.mul_(0x2C1B3C6D + 0x0A3779B2 * column).bitwise_right_shift_(11).bitwise_and_(2**21 - 1)
+    return out
 
 
 def _kept_bits(v: Tensor, space: Workspace) -> tuple[Tensor, Tensor]:
