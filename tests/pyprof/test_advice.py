@@ -109,6 +109,24 @@ def test_on_the_cpu_only_unfused_optimizers_get_a_hint(tmp_path, kind, expected)
     assert [hint.suggestion.split(",")[0].rpartition(".")[2] for hint in hints(rows, Roofline(rows))] == expected
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("gelu_blocks layout_conversions rms_norms", "apex.optimize(model) takes hints 1 and 3"),
+        ("unfused_steps", "apex.optimize(model, optimizer) takes hint 1"),
+        ("clipping", "apex.optimize(model, optimizer, clip_grad_norm=...) takes hint 1"),
+        ("plain_float32_products", 'apex.optimize(model, optimizer, precision="bf16") takes hint 1'),
+        ("attention_scores group_norms", None),
+    ],
+)
+def test_optimize_is_named_for_the_hints_that_it_takes(tmp_path, names, expected):
+    trace = GpuTrace()
+    for name in names.split():
+        CASES[name][0](trace, True)
+    text = output(trace.save(tmp_path), "--advise")
+    assert expected in text if expected else "apex.optimize(" not in text
+
+
 def test_what_a_function_calls_gets_no_hint(tmp_path):
     with (trace := GpuTrace()).span("cpu_op", "FusedDenseGeluDenseFunc"):
         gelu(trace, True)

@@ -68,6 +68,11 @@ def test_spaces_may_surround_the_names_of_columns(tmp_path):
     )
 
 
+def test_a_bare_summary_is_by_op(tmp_path):
+    file = linear(tmp_path)
+    assert output(file, "--summary") == output("--summary", file) == output(file, "--summary", "op")
+
+
 def test_a_number_that_does_not_fit_is_not_cut_into_another(tmp_path):
     trace = GpuTrace()
     trace.call("mm", (10**4, 10**4), (10**4, 10**4))

@@ -5,11 +5,13 @@ import gzip
 import io
 import json
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex.pyprof._literals import read_literal
 from apex.pyprof._read import BadInput, events, files, json_stream, load, spans
 from support import ROOT
 from support.pyprof import ALL_COLUMNS, GpuTrace, output, parsed, table
@@ -110,6 +112,8 @@ BAD = {
     "line 1 is nested too deeply": (KERNEL % ("'x': " + "[" * 1000 + "]" * 1000)).encode(),
     "values is longer than the limit": b'{"x": "' + b"a" * 6 * 2**20,
     "lines is longer than the limit": b"{'x': '" + b"a" * 6 * 2**20,
+    "more events or lines than it has bytes": gzip.compress(b"[" + b"{}," * 2**20),
+    "expands to more events or lines": gzip.compress((KERNEL % "" + "\n" * 2**20).encode()),
     "expands more than": gzip.compress(b"[" + b" " * 2**25),
 }
 
@@ -150,9 +154,37 @@ def test_limits_of_size_and_depth(tmp_path, trace, monkeypatch):
     )
     with pytest.raises(BadInput, match="nested deeper than the limit"):
         load(str(tmp_path / str(spans.MOST_OPERATOR_DEPTH + 1)))
+    crowd = [{**nested[0], "ts": 256 + n / 100, "dur": 0.005} for n in range(99)] * 20
+    (tmp_path / "crowd").write_text(json.dumps(nested[:200] + crowd))
+    with pytest.raises(BadInput, match="on average"):
+        load(str(tmp_path / "crowd"))
     monkeypatch.setattr(events, "MOST_EVENTS", 3)
     with pytest.raises(BadInput, match="limit of 3 events"):
         load(str(trace))
+
+
+@pytest.mark.parametrize("item", ["0", "[]", "(1,)", "''"])
+def test_a_long_line_takes_memory_in_proportion(tmp_path, item):
+    size = (tmp_path / "long").write_text(KERNEL % f"'x': [{f'{item},' * 50_000}]")
+    tracemalloc.start()
+    try:
+        assert len(load(str(tmp_path / "long"))) == 1
+        assert tracemalloc.get_traced_memory()[1] < 2 * files.CHUNK + 60 * size
+    finally:
+        tracemalloc.stop()
+
+
+TEXTS = st.text() | st.text("'\"\\(),]uTrueNone\0é")
+LITERALS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(TEXTS, inner),
+    max_leaves=12,
+)
+
+
+@given(st.lists(LITERALS, min_size=5), st.sampled_from([repr, ascii]))
+def test_literals_are_read_as_python_wrote_them(value, write):
+    assert repr(read_literal(write(value))) == repr(value)
 
 
 def test_input_is_never_run(tmp_path):

@@ -30,7 +30,7 @@ def rows(file):
 
 
 def total(rows, header, **wanted):
-    return sum(int(row[header]) for row in rows if wanted.items() <= row.items())
+    return sum(int(row[header].replace("unknown", "0")) for row in rows if wanted.items() <= row.items())
 
 
 def test_row_times_add_up_to_the_kernels(file, rows):

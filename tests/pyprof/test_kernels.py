@@ -4,13 +4,9 @@ import pytest
 
 from apex.pyprof._kernel_names import shorten
 from apex.pyprof._show.cards import CARDS, card_named
-from support.pyprof import FLOAT, GpuTrace, output, table
+from support.pyprof import FLOAT, GpuTrace, output, pick, table
 
 SQUARE = (4096, 4096)
-
-
-def pick(rows, headers):
-    return [tuple(row[header] for header in headers.split()) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +62,10 @@ def test_backward_finds_the_latest_forward_call_by_its_number(tmp_path):
         ("volta_h884gemm_128x64", "c10::Half", 10**4, "1"),
         ("nvjet_tst_128x256", "c10::BFloat16", 10**4, "1"),
         ("sm80_xmma_gemm_f32f32_ffma", FLOAT, 10**4, "0"),
+        ("Cijk_Alik_Bljk_BBS_BH_Bias_AS_SAV_UserArgs_MT64x16x64_MI16x16x1_SN", "c10::BFloat16", 10**4, "1"),
+        ("Cijk_Ailk_Bljk_SB_MT64x64x16_SN_ISA906", FLOAT, 10**4, "0"),
+        ("void ck::kernel_gemm_xdl_cshuffle_v3<int>(int)", "c10::Half", 10**4, "1"),
+        ("a_new_name", "c10::Float8_e4m3fnuz", 10**4, "1"),
         ("a_new_name", FLOAT, 10**4, "0"),
         ("a_new_name", FLOAT, 10**3, "1"),  # 137 TFLOP/s
     ],
@@ -95,6 +95,31 @@ def test_the_roofline(tmp_path):
     ]
 
 
+def test_the_peaks_of_amds_matrix_cores(tmp_path):
+    trace = GpuTrace("AMD Instinct MI300X VF")
+    for kernel in ("Cijk_Ailk_Bljk_S_B_MT256x256x32_MI16x16x1", "Cijk_Ailk_Bljk_S_MX_B_MT256x256x32_MI16x16x1"):
+        trace.call("mm", SQUARE, SQUARE, kernel=kernel, dtype=FLOAT, duration=1000)
+    trace.call("_scaled_mm", SQUARE, SQUARE, (), (), None, None, 15, False, dtype="c10::Float8_e4m3fnuz", duration=1000)
+    rows = table(trace.save(tmp_path))
+    assert pick(rows, "TC Efficiency") == [("1", f"{2 * 4096**3 / peak / 1e9:.1%}") for peak in (163.4, 653.7, 2615)]
+    assert pick(rows[2:], "Params Bytes") == [("M=4096,N=4096,K=4096,fp8,", str((1 + 1 + 2) * 4096**2))]
+
+
+def test_an_unknown_cost_is_not_shown_as_zero(tmp_path):
+    trace = GpuTrace()
+    trace.call("cumsum", (8,), duration=300)
+    trace.call("clone", (8,), duration=200)
+    trace.call("relu", (8,), duration=100)
+    trace.call("relu", duration=100)
+    file = trace.save(tmp_path)
+    assert sorted(pick(table(file, "--summary"), "Op FLOPs Bytes Unknown")) == [
+        ("clone", "0", "32", "0.0%"),
+        ("cumsum", "unknown", "unknown", "100.0%"),
+        ("relu", "8", "32", "50.0%"),
+    ]
+    assert "The cost is unknown for 2 kernels (0.400 ms, 57.1% of the time)" in output(file, "--summary")
+
+
 def test_peaks_come_from_flags_where_the_card_is_unknown(tmp_path, capsys):
     file = three_bounds(card="Some Card").save(tmp_path)
     assert table(file, "-c", "eff")[1] == {"Efficiency": "-"}
@@ -105,6 +130,10 @@ def test_peaks_come_from_flags_where_the_card_is_unknown(tmp_path, capsys):
 
 def test_cards_by_the_drivers_names():
     names = {"NVIDIA A100-SXM4-40GB": "A100-40GB", "NVIDIA A10": "A10", "NVIDIA L40S": "L40S", "Tesla T4": "T4"}
+    names |= {"NVIDIA H800": "H800-SXM", "NVIDIA H800 PCIe": "H800-PCIe", "NVIDIA H20": "H20", "NVIDIA H200": "H200"}
+    names |= {"NVIDIA A800-SXM4-80GB": "A800-80GB", "NVIDIA A800 80GB PCIe": "A800-80GB-PCIe"}
+    names |= {"NVIDIA A100-PG509-200": "A100-40GB", "Tesla V100-DGXS-32GB": "V100-SXM"}
+    names |= {f"AMD Instinct MI300X{form}": "MI300X" for form in ("", " VF", " OAM")}
     assert {name: card_named(name) for name in names} == {name: CARDS[card] for name, card in names.items()}
     others = ["NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA GH200", "NVIDIA L40", "NVIDIA GeForce RTX 4090 Laptop GPU"]
     assert list(map(card_named, others)) == [None] * 4

@@ -86,6 +86,15 @@ def test_what_does_not_fit_is_added_up(tmp_path, monkeypatch):
     assert "3 more rows take 0.300 ms" in text and "(others)" in text and "60.0%" in text
 
 
+def test_unknown_costs_and_the_shortcut_are_in_the_report(tmp_path):
+    trace = GpuTrace()
+    trace.call("cumsum", (8,), duration=100)
+    trace.call("layer_norm native_layer_norm", (4096, 4096), duration=300)
+    output(trace.save(tmp_path), "--html", tmp_path / "report.html")
+    text = (tmp_path / "report.html").read_text("utf-8")
+    assert text.count(">unknown</td>") == 2 and "25.0% of the time" in text and "apex.optimize(model)" in text
+
+
 def test_a_report_that_cannot_be_written_says_why(tmp_path, monkeypatch):
     file = GpuTrace().save(tmp_path)
     for target, cause in ((tmp_path / "missing" / "report.html", "does not exist"), (file, "overwrite its input")):

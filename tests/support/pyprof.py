@@ -35,16 +35,20 @@ def table(file, *arguments):
     return list(csv.DictReader(io.StringIO(output(file, "--csv", *(arguments or ("-c", ALL_COLUMNS))))))
 
 
+def pick(rows, headers):
+    return [tuple(row[header] for header in headers.split()) for row in rows]
+
+
 class GpuTrace:
     """Builds a trace in PyTorch's layout. Times are microseconds. The GPU runs kernels back to back, but for `gap`."""
 
     def __init__(self, card="NVIDIA H100 80GB HBM3"):
-        self.events, self.card, self.host, self.gpu = [], card, 0, 10**6
+        self.events, self.card, self.host, self.gpu, self.tid = [], card, 0, 10**6, 1
 
     @contextlib.contextmanager
     def span(self, category, name, facts=None):
-        event = {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": 1, "ts": self.host, "args": facts or {}}
-        self.events.append(event)
+        event = {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": self.tid, "ts": self.host}
+        self.events.append(event := {**event, "args": facts or {}})
         self.host += 1
         yield
         self.host += 1

@@ -1,11 +1,12 @@
 """A call and its arguments, as formulas see them, and the `marker` text that stands for it in files."""
 
-import ast
 import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from apex.pyprof._literals import LITERAL_ERRORS, read_literal
 
 # dtype: its name in the Params column, its bytes, and its name in a trace
 DTYPES = {
@@ -33,7 +34,6 @@ DTYPE_WORDS = {
     **{"byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64"},
 }
 MOST_DIMENSIONS = 64
-LITERAL_ERRORS = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)  # as `ast.literal_eval` lists them
 
 
 def _facts(dtype: str) -> tuple[str, int, str]:
@@ -51,7 +51,7 @@ def itemsize(dtype: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """What a trace tells of a tensor. `dtype` is a name such as "float16"."""
+    """What a trace tells of a tensor. `dtype` is a name such as "float16", or empty if it is not told."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -135,7 +135,7 @@ def _value(argument: dict[str, Any]) -> Any:
 def read_marker(text: str) -> Call | None:
     """None if `text` is not the literal of a call."""
     try:
-        marker = ast.literal_eval(text)
+        marker = read_literal(text)
         mod, op, arguments = str(marker["mod"]), str(marker["op"]), marker["args"]
         positional = tuple(_value(a) for a in arguments if not a["name"])
         return Call(f"{mod}.{op}", positional, {str(a["name"]): _value(a) for a in arguments if a["name"]}, mod, op)

@@ -33,5 +33,8 @@ def rows_or_exit(file: str | None) -> list[Row]:
     elif rows[0].device == CPU:
         note("found no GPU kernels, so each row is an operator and its CPU time.")
     if any(row.operation.family for row in rows) and not any(row.bytes for row in rows):
-        note("the trace has no shapes, so FLOPs and bytes are 0. Record it with record_shapes=True.")
+        if any(row.flops for row in rows):
+            note("the trace has no dtypes, so bytes are unknown. PyTorch records them since 1.9.")
+        else:
+            note("the trace has no shapes, so FLOPs and bytes are unknown. Record it with record_shapes=True.")
     return rows

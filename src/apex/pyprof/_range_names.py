@@ -5,6 +5,7 @@ from urllib.parse import quote, unquote
 
 LAYER = "layer:"  # followed by a user's label
 MODULE = "apex.module:"  # by a module's path
+STEP = "Optimizer.step#"  # by the optimizer's class and ".step". PyTorch opens it
 CALL = "apex.call:"  # by a marker
 LIST_SIZES = "apex_list_sizes"  # not a range, but a key of the trace's metadata
 

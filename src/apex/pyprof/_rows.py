@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from apex.pyprof._costs.registry import UNKNOWN, Cost
 
+UNKNOWN_DIRECTION = "na"
 CPU = -1  # the device and stream of a row that is an operator of a CPU-only trace
 
 
@@ -35,6 +36,11 @@ class Operation:
     family: str = ""  # empty if it has no formula
     cost: Cost = UNKNOWN
     duration: int = 0
+
+    @property
+    def has_cost(self) -> bool:
+        """Whatever runs does some work, so a cost of nothing is one that is not known."""
+        return bool(self.cost.flops or self.cost.bytes)
 
     @property
     def mod(self) -> str:

@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 from typing import IO, Any
 
-from apex.pyprof._output import written_whole
+from apex.pyprof._output import note, written_whole
+from apex.pyprof._read.damage import Damage
 from apex.pyprof._read.files import opened
 from apex.pyprof._read.json_stream import events_of
 
@@ -27,10 +28,10 @@ def save_trace(windows: list[Path], target: Path) -> None:
 def _join(windows: list[Path], out: IO[bytes]) -> None:
     metadata: dict[str, Any] = {"schemaVersion": 1}
     out.write(b'{"traceEvents": [')
-    separator = ""
+    separator, damage = "", Damage()
     for number, window in enumerate(windows):
         with opened(str(window)) as text:
-            for event in events_of(text, metadata):
+            for event in events_of(text, metadata, damage):
                 if event.get("cat") == "fwdbwd":  # each run numbers these from 1
                     event["id"] += number * _IDS_PER_WINDOW
                 if event.get("args", {}).get("External id"):
@@ -38,3 +39,5 @@ def _join(windows: list[Path], out: IO[bytes]) -> None:
                 out.write(f"{separator}\n{json.dumps(event)}".encode())
                 separator = ","
     out.write(f"\n], {json.dumps(metadata)[1:]}\n".encode())
+    for message in damage.notes():
+        note(message)

@@ -27,7 +27,7 @@ def convolution(
 ) -> Cost:
     window = weight.shape[2:]
     rank = len(window)
-    n, c, *inputs = x.shape if len(x.shape) == rank + 2 else (1, *x.shape)
+    n, _, *inputs = x.shape if len(x.shape) == rank + 2 else (1, *x.shape)
     strides, pads, gaps, extras = (per_dimension(v, rank) for v in (stride, padding, dilation, output_padding))
     reaches = [gap * (size - 1) + 1 - 2 * pad for size, gap, pad in zip(window, gaps, pads)]
     if transposed:
@@ -37,15 +37,28 @@ def convolution(
         k = weight.shape[0]
         outputs = [(size - reach) // s + 1 for size, s, reach in zip(inputs, strides, reaches)]
 
-    shown = max(rank, 2)
+    return between_shapes(x, weight, (n, k, *outputs), transposed, (pads, strides, gaps))
+
+
+def between_shapes(
+    x: TensorSpec, weight: TensorSpec, output: tuple[int, ...], transposed: bool, settings: tuple[Any, ...] = ()
+) -> Cost:
+    """`settings` are the padding, stride and dilation. They are only shown."""
+    window, (n, k, *outputs) = weight.shape[2:], output
+    c, *inputs = x.shape[-len(window) - 1 :]
+    shown = max(len(window), 2)
     sizes = [
         dict(zip(letters.split()[-shown:], (filler, *values)[-shown:]))
-        for letters, filler, values in zip(_LETTERS, (1, 1, 1, 0, 1, 1), (inputs, outputs, window, pads, strides, gaps))
+        for letters, filler, values in zip(_LETTERS, (1, 1, 1, 0, 1, 1), (inputs, outputs, window, *settings))
     ]
-    params = {"N": n, "C": c, **sizes[0], "K": k, **sizes[1], **sizes[2], **sizes[3], **sizes[4], **sizes[5]}
+    params = {"N": n, "C": c, **sizes[0], "K": k, **{key: size for part in sizes[1:] for key, size in part.items()}}
     flops = 2 * n * weight.numel * math.prod(inputs if transposed else outputs)
-    elements = x.numel + weight.numel + n * k * math.prod(outputs)
-    return Cost(flops, x.itemsize * elements, {**params, "g": groups}, (x.dtype,))
+    elements = x.numel + weight.numel + math.prod(output)
+    return Cost(flops, x.itemsize * elements, {**params, "g": (k if transposed else c) // weight.shape[1]}, (x.dtype,))
+
+
+def times(cost: Cost, count: int) -> Cost:
+    return cost._replace(flops=cost.flops * count, bytes=cost.bytes * count)
 
 
 @aten("convolution _convolution", "convolution")
@@ -56,8 +69,7 @@ def _forward(call: Call) -> Cost:
 
 @aten("convolution_backward", "convolution")
 def _backward(call: Call) -> Cost:
-    each, gradients = _forward(Call(call.name, call.args[1:])), sum(call.args[10][:2])
-    return each._replace(flops=each.flops * gradients, bytes=each.bytes * gradients)
+    return times(_forward(Call(call.name, call.args[1:])), sum(call.args[10][:2]))
 
 
 @aten("cudnn_convolution_relu cudnn_convolution_add_relu", "convolution")

@@ -6,6 +6,9 @@ from apex.pyprof._calls import Call, TensorSpec, itemsize
 from apex.pyprof._costs.elementwise import of_first, per_element
 from apex.pyprof._costs.registry import BY_PREFIX, FORMULAS, Cost, Formula, aten
 
+COLLECTIVES = ("c10d::", "nccl::")  # the second is for a kernel that no operator of c10d launched
+COLLECTIVE_RECORD = "record_param_comms"
+
 aten("clone gather", "copy", whole=True)(functools.partial(of_first, 0, 2))
 aten("fill zero", "copy", whole=True)(functools.partial(of_first, 0, 1))
 
@@ -75,4 +78,5 @@ def _collective(call: Call) -> Cost:
 
 
 # NCCL's record has the dtype and both sizes, which the lists of the operator around it lack.
-BY_PREFIX["c10d::"] = FORMULAS["record_param_comms"] = Formula(_collective, "collective")
+FORMULAS[COLLECTIVE_RECORD] = Formula(_collective, "collective")
+BY_PREFIX.update(dict.fromkeys(COLLECTIVES, FORMULAS[COLLECTIVE_RECORD]))

@@ -69,7 +69,9 @@ def register_formula(name: str, formula: Function, *, matrix: bool = False) -> N
             shown = {str(key): value if type(value) is int else str(value) for key, value in params.items()}
             return Cost(operator.index(flops), operator.index(size), shown, tuple(dtypes) or uncosted(call).dtypes)
         except Exception as error:
-            warnings.warn(f"the formula for {name} failed, so its cost is 0: {error!r}", RuntimeWarning, stacklevel=1)
+            warnings.warn(
+                f"the formula for {name} failed, so its cost is unknown: {error!r}", RuntimeWarning, stacklevel=1
+            )
             return uncosted(call)
 
     FORMULAS[name] = Formula(checked, "product" if matrix else "custom", whole=True)

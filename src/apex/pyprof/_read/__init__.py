@@ -2,11 +2,15 @@
 
 import re
 
+from apex.pyprof._output import note
+from apex.pyprof._read.autograd import link_autograd
 from apex.pyprof._read.cpu_rows import cpu_rows
+from apex.pyprof._read.damage import Damage
 from apex.pyprof._read.dict_lines import read_dict_lines
 from apex.pyprof._read.events import collect
 from apex.pyprof._read.files import BadInput, Text, opened
 from apex.pyprof._read.gpu_rows import gpu_rows
+from apex.pyprof._read.old_convolutions import complete_convolutions
 from apex.pyprof._rows import Row
 
 __all__ = ["BadInput", "load"]
@@ -32,8 +36,16 @@ def _read(text: Text) -> list[Row]:
     if _DICT_LINE.match(start):
         return read_dict_lines(text)
     if start.startswith(("{", "[")):
-        trace = collect(text)
-        return gpu_rows(trace) if trace.kernels else cpu_rows(trace)
+        return _read_trace(text)
     if start.startswith("SQLite format"):
         raise BadInput("it is a database, as nvprof and Nsight write. Capture with `python -m apex.pyprof` instead")
     raise BadInput("it is neither a torch.profiler trace nor a .dict file" if start else "it is empty")
+
+
+def _read_trace(text: Text) -> list[Row]:
+    trace = collect(text, damage := Damage())
+    link_autograd(trace)
+    complete_convolutions(trace)
+    for message in damage.notes():
+        note(message)
+    return gpu_rows(trace) if trace.kernels else cpu_rows(trace)

@@ -1,15 +1,18 @@
 """Makes a `Call` of what an operator's event says about its arguments."""
 
-import ast
+import functools
 import itertools
 from typing import Any
 
-from apex.pyprof._calls import DTYPE_WORDS, DTYPES, LITERAL_ERRORS, Call, TensorSpec
+from apex.pyprof._calls import DTYPE_WORDS, DTYPES, Call, TensorSpec
 from apex.pyprof._costs.launches import OURS
+from apex.pyprof._costs.movement import COLLECTIVE_RECORD
+from apex.pyprof._literals import LITERAL_ERRORS, read_literal
 
 _DTYPES = {in_trace: dtype for dtype, (_, _, in_trace) in DTYPES.items()}
 _DTYPES |= dict.fromkeys(("long", "long long", "__int64"), "int64") | {"short": "int16"}  # other compilers' names
 _WORDS = {"True": True, "False": False}
+_OLD_SCALARS = ("Int", "Double", "Bool", "String", "Device")  # PyTorch 1.9's
 _LAUNCH_KEYS = ("Parameters", "Constants", "Elements")
 
 
@@ -28,15 +31,12 @@ class CallReader:
             return Call(name)
 
     def _read(self, name: str, facts: dict[str, Any]) -> Call:
-        if name == "record_param_comms":
+        if name == COLLECTIVE_RECORD:
             word = facts["dtype"].lower()  # NCCL's record has c10's name
             dtype = DTYPE_WORDS.get(word, word)
             return Call(name, tuple(TensorSpec((facts[f"{side} msg nelems"],), dtype) for side in ("In", "Out")))
-        shapes, kinds, texts = (
-            facts.get("Input Dims", ()),
-            facts.get("Input type", ()),
-            facts.get("Concrete Inputs", ()),
-        )
+        shapes, texts = facts.get("Input Dims") or facts.get("Input dims") or (), facts.get("Concrete Inputs") or ()
+        kinds = facts.get("Input type") or [None if shape else "" for shape in shapes]  # PyTorch 1.8 has none
         listed = self._dtype_of_list(shapes[kinds.index("TensorList")]) if "TensorList" in kinds else ""
         launch = [facts.get(key) for key in _LAUNCH_KEYS] if name.startswith(OURS) else None
         key = f"{name}{shapes}{kinds}{texts}{listed}{launch}"
@@ -54,14 +54,21 @@ class CallReader:
         return self._latest_dtype.get(tuple(shapes[0]), "float32") if shapes else "float32"
 
 
-def _argument(shape: Any, kind: str, text: str, listed: str) -> Any:
+def _argument(shape: Any, kind: str | None, text: str, listed: str) -> Any:
+    if kind is None:
+        return TensorSpec(tuple(map(int, shape)), "")
     if kind == "TensorList":
-        return [TensorSpec(tuple(map(int, item)), listed) for item in shape]
+        return [_listed_tensor(tuple(item), listed) for item in shape]
     if kind == "ScalarList":
         return tuple(map(_scalar, text.strip("[]").split(","))) if text.strip("[]") else ()
-    if kind in ("", "Scalar", "GenericList", "None"):
+    if kind in ("", "Scalar", "GenericList", "None") or (kind in _OLD_SCALARS and not shape):
         return _scalar(text)
     return TensorSpec(tuple(map(int, shape)), _DTYPES.get(kind) or kind.removeprefix("c10::").lower())
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed_tensor(shape: tuple[Any, ...], dtype: str) -> TensorSpec:
+    return TensorSpec(tuple(map(int, shape)), dtype)
 
 
 def _scalar(text: str) -> Any:
@@ -77,4 +84,4 @@ def _scalar(text: str) -> Any:
 def _launch_keywords(parameters: Any, constants: Any, elements: Any) -> dict[str, Any]:
     if constants is None:
         return {}
-    return {**ast.literal_eval(constants), "Parameters": str(parameters), "Elements": elements}
+    return {**read_literal(constants), "Parameters": str(parameters), "Elements": elements}

@@ -5,8 +5,8 @@ import re
 
 from apex.pyprof._read.attribution import Attributor
 from apex.pyprof._read.costing import Coster, formula_of, share_out
-from apex.pyprof._read.events import NODE, Trace
-from apex.pyprof._read.spans import Op
+from apex.pyprof._read.spans import NODE, Node, Op
+from apex.pyprof._read.trace import Trace
 from apex.pyprof._rows import Row
 
 # Views and allocations. Their time goes to the operator that called them.
@@ -17,8 +17,8 @@ _BOOKKEEPING = re.compile(
 )
 # Operators that only pass their work on. Their own time goes to the longest row inside them.
 _WRAPPERS = re.compile(
-    rf"{NODE}.*|.*Backward\d+|torch::autograd::.*|{_BOOKKEEPING.pattern}"
-    r"|aten::(linear|matmul|einsum|conv\w*|\w+_norm|_batch_norm_impl_index|(log_|_safe_)?softmax|\w*pool\dd|\w+_cell"
+    rf"{NODE}.*|torch::autograd::.*|{_BOOKKEEPING.pattern}"
+    r"|aten::(linear|matmul|einsum|conv\w*|\w+_convolution_backward|\w+_norm|_batch_norm_impl_index|(log_|_safe_)?softmax|\w*pool\dd|\w+_cell"
     r"|cross_entropy_loss|nll_loss(_nd|2d)?|_?scaled_dot_product_attention\w*|embedding_backward|_to_copy|type_as"
     r"|(new_)?(zeros|ones|full)(_like)?|stack|square|relu6|selu|_foreach_\w+)"
 )
@@ -55,11 +55,16 @@ def _timed_operators(ops: list[Op]) -> list[tuple[Op, int]]:
             continue
         rest = max(0, op.end - op.start - taken)
         longest = max((row for _, row in found), key=durations.__getitem__, default=op)
-        if not (_WRAPPERS.fullmatch(op.name) or any(child.name == op.name for child in op.children)):
+        if not _passes_work_on(op):
             longest = op
         durations[longest] = durations.get(longest, 0) + rest
         inside[op] = taken + rest, longest
     return list(reversed(durations.items()))
+
+
+def _passes_work_on(op: Op) -> bool:
+    is_pytorchs_body = type(op.parent) is Node and op.parent.body is op and not op.parent.function
+    return is_pytorchs_body or bool(_WRAPPERS.fullmatch(op.name)) or any(child.name == op.name for child in op.children)
 
 
 def _is_costed_whole(op: Op) -> bool:

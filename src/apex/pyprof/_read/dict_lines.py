@@ -1,15 +1,14 @@
 """Reads .dict files: ours, which hold their costs, and NVIDIA Apex's."""
 
-import ast
 import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from apex.pyprof._calls import LITERAL_ERRORS
 from apex.pyprof._costs.registry import MOST_WORK, Cost
 from apex.pyprof._dict_format import CONTEXT_KEYS, KEYS, ROW_KEYS
 from apex.pyprof._kernel_names import shorten
+from apex.pyprof._literals import LITERAL_ERRORS, read_literal
 from apex.pyprof._read.costing import share_out
 from apex.pyprof._read.files import MOST_ITEM_CHARACTERS, BadInput, Text
 from apex.pyprof._read.old_rows import cost_old_rows
@@ -24,6 +23,7 @@ def read_dict_lines(text: Text) -> list[Row]:
     groups: list[list[Row]] = []
     open_groups: dict[int, list[Row]] = {}
     for number, line in enumerate(_lines(text), 1):
+        text.count_item()
         if not (line := line.strip().removeprefix("\ufeff")):  # joined files keep their marks
             continue
         try:
@@ -58,11 +58,11 @@ def _lines(text: Text) -> Iterator[str]:
 
 def _fields(line: str) -> dict[str, Any]:
     try:
-        fields = ast.literal_eval(line)
+        fields = read_literal(line)
     except LITERAL_ERRORS as error:
-        if isinstance(error, (MemoryError, RecursionError)) or "too many nested" in str(error):
+        if isinstance(error, RecursionError):
             raise BadInput("is nested too deeply") from None
-        is_cut = line.startswith("{") and isinstance(error, SyntaxError) and line.count("{") > line.count("}")
+        is_cut = line.startswith("{") and line.count("{") > line.count("}")
         raise BadInput("is truncated" if is_cut else "is not a dict of plain values") from None
     if type(fields) is not dict or "kDuration" not in fields or not {"kShortName", "kLongName"} & fields.keys():
         raise BadInput("is not a kernel's dict: it needs the keys kDuration and kShortName")
@@ -88,21 +88,21 @@ def _fields_in_our_order(line: str) -> dict[str, Any] | None:
 
 @functools.lru_cache(maxsize=16384)
 def _value_of(key: str, text: str) -> Any:
-    return _checked(key, int(text) if text.isdecimal() else ast.literal_eval(text))
+    return _checked(key, int(text) if text.isdecimal() else read_literal(text))
 
 
 def _checked(key: str, value: Any) -> Any:
     kind = KEYS[key][1]
     is_list = isinstance(kind, list)
     items, wanted = (value, kind[0]) if is_list else ([value], kind)
-    if type(items) not in (list, tuple) or not all(_is_a(wanted, item) for item in items):
+    if type(items) not in (list, tuple) or not _are_all(wanted, items):
         raise BadInput(f"has a {key} that is not {'a list of ' if is_list else 'of type '}{wanted.__name__}")
     items = tuple(map(sys.intern, items) if wanted is str else items)
     return items if is_list else items[0]
 
 
-def _is_a(kind: Any, value: Any) -> bool:
-    return (type(value) is not int or abs(value) < MOST_WORK) and type(value) is kind
+def _are_all(kind: Any, items: Any) -> bool:
+    return set(map(type, items)) <= {kind} and (kind is not int or max(map(abs, items), default=0) < MOST_WORK)
 
 
 def _row(fields: dict[str, Any]) -> tuple[Row, tuple[int, ...]]:

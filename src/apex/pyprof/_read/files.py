@@ -14,6 +14,8 @@ MOST_BYTES = 8 * 2**30
 MOST_ITEM_CHARACTERS = 4 * 2**20  # of one event or line
 # Real traces shrink 10 to 40 times. Without this limit, a few megabytes of gzip could hold the reader for minutes.
 MOST_EXPANSION, EXPANSION_GRACE = 500, 16 * 2**20
+# A real event or line takes several bytes even when gzipped, and an empty one costs nearly as much time to read.
+MOST_ITEMS_PER_BYTE, ITEM_GRACE = 1, 2**16
 CHUNK = 2**20
 
 
@@ -39,7 +41,7 @@ class Text:
 
     def __init__(self, stream: Any) -> None:
         magic = stream.read(2)
-        self._stored, self._size = _Counted(stream, magic), 0
+        self._stored, self._size, self._items = _Counted(stream, magic), 0, 0
         self._plain = gzip.open(cast(Any, self._stored)) if magic == b"\x1f\x8b" else self._stored  # noqa: SIM115
         data = self._read_bytes()
         self._decoder = codecs.getincrementaldecoder(json.detect_encoding(data))(errors="replace")
@@ -48,6 +50,12 @@ class Text:
     def read(self) -> str:
         data = self._read_bytes()
         return self._decoder.decode(data, final=not data)
+
+    def count_item(self) -> None:
+        """To be called for each event or line."""
+        self._items += 1
+        if self._items > ITEM_GRACE + MOST_ITEMS_PER_BYTE * self._stored.count:
+            raise BadInput("it expands to more events or lines than it has bytes, which no real trace does")
 
     def _read_bytes(self) -> bytes:
         data = self._plain.read(CHUNK)

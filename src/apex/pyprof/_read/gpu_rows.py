@@ -8,11 +8,12 @@ from apex.pyprof._calls import Call
 from apex.pyprof._kernel_names import float_type, shorten
 from apex.pyprof._read.attribution import Attributor
 from apex.pyprof._read.costing import Coster, formula_of, owner_of, share_out, with_lists
-from apex.pyprof._read.events import Kernel, Moment, Trace
+from apex.pyprof._read.launchers import Launchers
 from apex.pyprof._read.spans import Op
-from apex.pyprof._rows import Context, Operation, Row
+from apex.pyprof._read.trace import Kernel, Moment, Trace
+from apex.pyprof._rows import UNKNOWN_DIRECTION, Context, Operation, Row
 
-_UNATTRIBUTED = Operation(Context())
+_UNATTRIBUTED = Operation(Context(UNKNOWN_DIRECTION))
 _OPAQUE_SIZE = re.compile(r"OpaqueType<(\d+)")
 
 
@@ -22,10 +23,10 @@ def gpu_rows(trace: Trace) -> list[Row]:
         return kernel.start if launch is None else launch.time
 
     kernels = sorted(trace.kernels, key=lambda kernel: (launched(kernel), kernel.start))
-    attributor, coster, rows = Attributor(trace), Coster(), []
+    launchers, attributor, coster, rows = Launchers(trace), Attributor(trace), Coster(), []
     groups: dict[Op | Row, tuple[Moment | None, list[Row]]] = {}
     for kernel in kernels:
-        moment, op = _launcher_of(kernel, trace)
+        moment, op = launchers.of(kernel)
         name, tid, card = kernel.name, moment.thread.tid if moment else 0, trace.cards.get(kernel.device, "")
         place = (kernel.device, kernel.stream, tid, kernel.grid, kernel.block, card)
         rows.append(row := Row(_UNATTRIBUTED, name, shorten(name), kernel.end - kernel.start, *place))
@@ -38,7 +39,7 @@ def gpu_rows(trace: Trace) -> list[Row]:
             operation = coster.operation(owner, _completed_call(owner, members, trace), attribution, on_cpu=False)
             calls[operation] = attribution.call
         else:
-            operation = Operation(attributor.attribute(*moment, None).context if moment else Context())
+            operation = Operation(attributor.attribute(*moment, None).context if moment else _UNATTRIBUTED.context)
         share_out(operation, members)
 
     counts: dict[Op, int] = collections.Counter()
@@ -51,12 +52,6 @@ def gpu_rows(trace: Trace) -> list[Row]:
         if thread.ops.at(time) is not None:  # a wait that the script asks for is not a surprise
             rows[max(0, bisect.bisect(times, time) - 1)].waits += 1
     return rows
-
-
-def _launcher_of(kernel: Kernel, trace: Trace) -> tuple[Moment | None, Op | None]:
-    launch = trace.launches.get(kernel.correlation)
-    op = (launch.thread.ops.at(launch.time) if launch else None) or trace.by_external.get(kernel.external)
-    return (launch, None) if op is None else (Moment(op.thread, op.start), op)
 
 
 def _completed_call(op: Op, rows: list[Row], trace: Trace) -> Call:

@@ -1,49 +1,53 @@
 """Reads a Chrome trace one event at a time. Parsed whole, it would take ten times its size in memory."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from apex.pyprof._read.damage import LOST, MENDED, Damage
 from apex.pyprof._read.files import MOST_ITEM_CHARACTERS, BadInput, Text
+from apex.pyprof._read.mending import decode
 
 _SPACE = re.compile(r"\s*")
-_NAMED_EVENT = re.compile(r'(\{\s*"ph": "X",\s*"cat": "\w+",\s*"name": )"(.*?)"(?=,\s*"pid": )')
-_UNFINISHED = re.compile(r"[\w.+\\-]{0,15}")
-_LOOK_AHEAD = 2**16  # enough for nearly every event, so that few are parsed twice
-_decode = json.JSONDecoder(strict=False).raw_decode
+_LOOK_AHEAD = 2**12  # enough for nearly every event. A decoding error costs time for all the text that it was given
+# Where reading resumes after a value that is past mending: the next member, or the end of what holds it.
+_AFTER_EVENT = re.compile(
+    r'(?=\{\s*"ph"\s*:)|,\s*\{\s*"(?:ph|cat|name|pid|tid|ts|dur|id|args)"\s*:|(?<=\})\s*\]\s*(?:\}|,\s*"|\Z)'
+)
+_AFTER_METADATA = re.compile(r',\s*"(?:traceEvents|deviceProperties)"\s*:|\}\s*\Z')
 
 
-def events_of(text: Text, metadata: dict[str, Any]) -> Iterator[Any]:
-    """Yields the events, and puts the file's other keys into `metadata`."""
-    scanner = _Scanner(text)
+def events_of(text: Text, metadata: dict[str, Any], damage: Damage) -> Iterator[Any]:
+    """Yields the events that can be read, and puts the file's other keys into `metadata`."""
+    scanner = _Scanner(text, damage)
     if scanner.peek() == "[":
-        yield from (scanner.value() for _ in scanner.members("[]"))
+        yield from scanner.events()
     else:
         has_events = False
-        for _ in scanner.members("{}"):
-            key = str(scanner.value())
+        for _ in scanner.members("{}", _AFTER_METADATA):
+            key = str(scanner.value(_AFTER_METADATA))
             scanner.take(":")
             if key == "traceEvents" and scanner.peek() == "[":
                 has_events = True
-                yield from (scanner.value() for _ in scanner.members("[]"))
+                yield from scanner.events()
             else:
-                metadata[key] = scanner.value()
+                metadata[key] = scanner.value(_AFTER_METADATA)
         if not has_events:
             raise BadInput("it is JSON, but not a torch.profiler trace: it has no list of traceEvents")
     if scanner.peek():
-        raise scanner.invalid("more text follows the trace")
+        raise BadInput(scanner.invalid("more text follows the trace"))
 
 
 class _Scanner:
-    def __init__(self, text: Text) -> None:
-        self._text, self._buffer, self._at, self._lines, self._has_ended = text, text.head, 0, 1, False
+    def __init__(self, text: Text, damage: Damage) -> None:
+        self._text, self._damage, self._buffer, self._at, self._has_ended = text, damage, text.head, 0, False
+        self._line, self._line_at = 1, 0
 
     def peek(self) -> str:
         """The next character after any white space, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
-            if self._has_ended or len(self._buffer) - self._at >= _LOOK_AHEAD:
+            if self._has_ended or self._at < len(self._buffer):
                 return self._buffer[self._at : self._at + 1]
             self._extend()
 
@@ -52,64 +56,80 @@ class _Scanner:
         if not found:
             raise _truncated()
         if found not in choices:
-            raise self.invalid(f"expected {' or '.join(map(repr, choices))}")
+            raise BadInput(self.invalid(f"expected {' or '.join(map(repr, choices))}"))
         self._at += 1
         return found
 
-    def members(self, brackets: str) -> Iterator[None]:
+    def members(self, brackets: str, after: re.Pattern[str]) -> Iterator[None]:
         """Yields before each member, for the caller to read it."""
         self.take(brackets[0])
         if self.peek() == brackets[1]:
             self._at += 1
             return
-        yield
-        while self.take("," + brackets[1]) == ",":
-            yield
-
-    def value(self) -> Any:
-        self.peek()
         while True:
+            self._text.count_item()
+            yield
+            if self.peek() not in ",{" + brackets[1]:  # a stray quote or bracket ended the member early
+                self._skip(after, self.invalid(f"expected ',' or {brackets[1]!r}"))
+            if self.peek() == "{":
+                self._damage.add(MENDED, self.invalid("a comma is missing"))
+            elif self.take("," + brackets[1]) != ",":
+                return
+
+    def events(self) -> Iterator[Any]:
+        return (event for _ in self.members("[]", _AFTER_EVENT) if (event := self.value(_AFTER_EVENT)) is not None)
+
+    def value(self, after: re.Pattern[str]) -> Any:
+        """None if it is past mending. Reading then resumes where `after` matches."""
+        for window in self._windows():
             try:
-                found, self._at = _decode(self._buffer, self._at)
-                return found
-            except json.JSONDecodeError as error:
-                if (found := self._event_with_bare_quotes()) is not None:
-                    return found
-                rest = self._buffer[error.pos : error.pos + 16]  # at a cut, the start of a number or word
-                if not (error.msg.startswith("Unterminated") or _UNFINISHED.fullmatch(rest)):
-                    self._at = error.pos
-                    raise self.invalid(error.msg) from None
+                found, length, flaw = decode(window)
             except RecursionError:
                 raise BadInput("its JSON is nested too deeply") from None
-            except ValueError:
-                raise self.invalid("a number is too long") from None
-            if self._has_ended:
-                raise _truncated()
-            if len(self._buffer) - self._at > MOST_ITEM_CHARACTERS:
+            if flaw is not None and not flaw.is_cut:
+                cause = self.invalid(flaw.message, window.count("\n", 0, flaw.position))
+                if length is None:
+                    return self._skip(after, cause)
+                self._damage.add(MENDED, cause)
+            if length is not None:
+                self._at += length
+                return found
+        raise _truncated()
+
+    def _skip(self, after: re.Pattern[str], cause: str) -> None:
+        for window in self._windows():
+            is_last = self._has_ended and self._at + len(window) == len(self._buffer)
+            if (end := after.search(window, 1)) and (is_last or end.end() < len(window)):
+                self._damage.add(LOST, cause)
+                self._at += end.start()
+                return
+        raise BadInput(cause)
+
+    def _windows(self) -> Iterator[str]:
+        """Ever more of the text ahead, until it ends."""
+        self.peek()
+        size = _LOOK_AHEAD
+        while True:
+            while not self._has_ended and len(self._buffer) - self._at <= size:
+                self._extend()
+            yield self._buffer[self._at : self._at + size]
+            if len(self._buffer) - self._at <= size:
+                return
+            if size >= MOST_ITEM_CHARACTERS:
                 raise BadInput(f"one of its values is longer than the limit of {MOST_ITEM_CHARACTERS >> 20} MiB")
-            self._extend()
+            size = min(4 * size, MOST_ITEM_CHARACTERS)
 
-    def invalid(self, cause: str) -> BadInput:
-        line = self._lines + self._buffer.count("\n", 0, self._at)
-        return BadInput(f"line {line} is not valid JSON ({cause})")
+    def invalid(self, cause: str, lines_ahead: int = 0) -> str:
+        self._count_lines()
+        return f"line {self._line + lines_ahead} is not valid JSON ({cause})"
 
-    def _event_with_bare_quotes(self) -> Any:
-        """PyTorch does not escape the quotes in a range's name."""
-        window = self._buffer[self._at : self._at + _LOOK_AHEAD]
-        if not (match := _NAMED_EVENT.match(window)):
-            return None
-        head = match[1] + json.dumps(match[2])
-        try:
-            event, length = _decode(head + window[match.end() :])
-        except (ValueError, RecursionError):
-            return None
-        self._at += match.end() + length - len(head)
-        return event
+    def _count_lines(self) -> None:
+        self._line, self._line_at = self._line + self._buffer.count("\n", self._line_at, self._at), self._at
 
     def _extend(self) -> None:
         more = self._text.read()
-        self._lines += self._buffer.count("\n", 0, self._at)
-        self._buffer, self._at, self._has_ended = self._buffer[self._at :] + more, 0, not more
+        self._count_lines()
+        self._buffer, self._at, self._line_at, self._has_ended = self._buffer[self._at :] + more, 0, 0, not more
 
 
 def _truncated() -> BadInput:

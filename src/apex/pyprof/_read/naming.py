@@ -7,6 +7,7 @@ import torch
 
 from apex.pyprof._calls import Marker
 from apex.pyprof._costs.launches import OURS, op_of
+from apex.pyprof._costs.movement import COLLECTIVES
 from apex.pyprof._read.spans import Op
 
 _FUNCTIONAL = "torch.nn.functional"
@@ -21,16 +22,23 @@ _RENAMED = {
 _OPERATOR_NAME = re.compile(r"(?!Compiled|record_param_comms)[\w.]+(::[\w.]+)?")  # not torch.compile's own regions
 
 
+@functools.lru_cache(maxsize=4096)
+def is_named(name: str) -> bool:
+    """Whether a user would know the operator or Function by this name."""
+    return bool(_OPERATOR_NAME.fullmatch(name))
+
+
 def markers_of(chain: list[Op]) -> list[tuple[Op, Marker]]:
     """The calls in `chain` that the user made: from the outermost to the first operator of a library."""
     ours = next((op for op in chain if op.name.startswith(OURS)), None)
+    communicates = any(op.name.startswith(COLLECTIVES) for op in chain)  # even inside an operator, as on a DTensor
     found = []
     for op, inner in zip(chain, (*chain[1:], None)):
         if op.call.mod:
             found.append((op, Marker(op.call.mod, op.call.op, op.call)))
         elif op is ours:
             return [*found, (op, Marker("apex", op_of(op.call), op.call))]
-        elif ours or not _OPERATOR_NAME.fullmatch(op.name):
+        elif ours or not is_named(op.name) or (communicates and op.name.startswith("aten::")):
             continue
         elif "::" in op.name:
             return [*found, (op, Marker(*_operator_names(op.name, _caller(op)), op.call))]

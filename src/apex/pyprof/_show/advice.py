@@ -24,6 +24,7 @@ class Hint(NamedTuple):
     name: str
     seen: str
     suggestion: str
+    arguments: tuple[str, ...] = ()  # with which `apex.optimize` makes the change, if it does
 
 
 class _Rule(NamedTuple):
@@ -32,6 +33,13 @@ class _Rule(NamedTuple):
     suggestion: str
 
 
+_ARGUMENTS = ("model", "optimizer", 'precision="bf16"', "clip_grad_norm=...")
+_BY_OPTIMIZE = {
+    **dict.fromkeys(("rms_norms", "layer_norms", "gelu_blocks", "cross_entropies"), _ARGUMENTS[:1]),
+    **dict.fromkeys(("FusedAdam", "FusedSGD"), _ARGUMENTS[:2]),
+    "plain_float32_products": _ARGUMENTS[:3],
+    "clipping": (*_ARGUMENTS[:2], _ARGUMENTS[3]),
+}
 _OPTIMIZER = _Rule(
     patterns.unfused_steps,
     "Optimizer.step goes over the parameters many times.",
@@ -94,8 +102,9 @@ def hints(rows: list[Row], roofline: Roofline) -> list[Hint]:
             measure = (
                 f"in {len(matched):,} {'operators' if on_cpu else 'kernels'} ({percent(stake, time)} of the total)"
             )
-            suggestion = rule.suggestion.format(patterns.fused_optimizer(matched[0]))
-            found.append(Hint(stake, measure, rule.find.__name__, rule.seen, suggestion))
+            name, optimizer = rule.find.__name__, patterns.fused_optimizer(matched[0]) or ""
+            arguments = _BY_OPTIMIZE.get(optimizer if rule is _OPTIMIZER else name, ())
+            found.append(Hint(stake, measure, name, rule.seen, rule.suggestion.format(optimizer), arguments))
     return sorted((hint for hint in found + _idle_hints(rows, time) if hint.stake > LEAST_SHARE * time), reverse=True)
 
 
@@ -117,9 +126,20 @@ def _idle_hints(rows: list[Row], time: int) -> list[Hint]:
     return found
 
 
+def shortcut(found: list[Hint]) -> str:
+    """Which of the hints `apex.optimize` takes. Empty if none."""
+    if not (numbers := [str(number) for number, hint in enumerate(found, 1) if hint.arguments]):
+        return ""
+    call = ", ".join(argument for argument in _ARGUMENTS if any(argument in hint.arguments for hint in found))
+    which = f"hints {', '.join(numbers[:-1])} and {numbers[-1]}" if numbers[1:] else f"hint {numbers[0]}"
+    return f"Without editing the model: apex.optimize({call}) takes {which}. apex.explain(model) tells what it fused."
+
+
 def advice_lines(rows: list[Row], roofline: Roofline) -> list[str]:
-    lines = []
-    for number, hint in enumerate(hints(rows, roofline), 1):
+    lines, found = [], hints(rows, roofline)
+    for number, hint in enumerate(found, 1):
         lines.append(f"{number}. At stake: {milliseconds(hint.stake)} {hint.measure}. {hint.seen}")
         lines += textwrap.wrap(hint.suggestion, 116, initial_indent="   ", subsequent_indent="   ")
-    return lines or ["No advice: nothing here matches a change that is known to help."]
+    return lines + textwrap.wrap(shortcut(found), 116) or [
+        "No advice: nothing here matches a change that is known to help."
+    ]

@@ -34,7 +34,7 @@ def joined(values: Iterable[Any], separator: str = ",") -> str:
 
 
 def params_text(cost: Cost) -> str:
-    fields = [*(f"{key}={value}" for key, value in cost.params.items()), *map(short_dtype, cost.dtypes)]
+    fields = [*(f"{key}={value}" for key, value in cost.params.items()), *map(short_dtype, filter(None, cost.dtypes))]
     return "".join(f"{field}," for field in fields).replace(" ", "") or "na=na,"
 
 

@@ -8,7 +8,7 @@ from importlib.resources import files
 import jinja2
 
 from apex.pyprof._rows import Row
-from apex.pyprof._show.advice import hints
+from apex.pyprof._show.advice import hints, shortcut
 from apex.pyprof._show.columns import joined, params_text, percent, ratio
 from apex.pyprof._show.plot import roofline_svg
 from apex.pyprof._show.roofline import Roofline
@@ -55,12 +55,15 @@ def render(rows: list[Row], roofline: Roofline, title: str) -> str:
     groups = list(totals_by(rows, roofline, key).items())
     template, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("report.html", "report.js"))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.globals |= {"milliseconds": milliseconds, "percent": percent, "ratio": ratio}
+    environment.globals |= {"milliseconds": milliseconds, "percent": percent}
+    environment.globals |= {"giga": lambda count: ratio(count, 1e9), "mega": lambda count: ratio(count, 1e6)}
+    advice = hints(rows, roofline)
     return environment.from_string(template).render(
         title=title,
         overview=overview(rows),
         time=sum(row.duration for row in rows),
-        hints=hints(rows, roofline),
+        hints=advice,
+        shortcut=shortcut(advice),
         plot=roofline_svg(rows, roofline),
         has_roof=any(map(roofline.peaks, rows)),
         tree=_layer_tree(rows, roofline),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from apex.pyprof._calls import itemsize
 from apex.pyprof._costs.registry import MATRIX_FAMILIES
-from apex.pyprof._kernel_names import LAYOUT_MARKS, PRODUCT_MARKS, has_mark, names_tensor_cores
+from apex.pyprof._kernel_names import LAYOUT_MARKS, PRODUCT_MARKS, has_mark, names_exact_float32, names_tensor_cores
 from apex.pyprof._rows import CPU, Operation, Row
 from apex.pyprof._show.cards import CARDS, Card, card_named
 
@@ -45,7 +45,7 @@ class Roofline:
         is_matrix = operation.family in MATRIX_FAMILIES
         if operation.family and (not is_matrix or has_mark(row.name, LAYOUT_MARKS)):
             return "-"
-        if row.device != CPU and (names_tensor_cores(row.name) or (is_matrix and self._outruns_plain_cores(row))):
+        if row.device != CPU and (names_tensor_cores(row.name) or (is_matrix and self._needs_tensor_cores(row))):
             return "1"
         if not is_matrix:
             return "na"
@@ -56,7 +56,7 @@ class Roofline:
         tflops, gbs = self._tflops, self._gbs
         if card := self.card(row):
             column = _column_of(row.operation)
-            if row.operation.family in MATRIX_FAMILIES and (column != 1 or self.tensor_cores(row) == "1"):
+            if row.operation.family in MATRIX_FAMILIES and (column != 1 or self._uses_tf32(row)):
                 tflops = tflops or card.tensor[column]
             tflops, gbs = tflops or card.plain[min(column, 1)], gbs or card.bandwidth
         return Peaks(tflops * 1000, gbs) if tflops and gbs else None
@@ -72,15 +72,23 @@ class Roofline:
 
     def _limit(self, row: Row) -> Limit | None:
         operation, peaks = row.operation, self.peaks(row)
-        if peaks is None or not (row.flops or row.bytes) or not operation.duration or operation.family == "collective":
+        if peaks is None or not operation.has_cost or not operation.duration or operation.family == "collective":
+            return None
+        if "" in operation.cost.dtypes:  # so neither its bytes nor its peak are known
             return None
         computing, moving = row.flops / peaks.flops, row.bytes / peaks.bytes
         if row.device != CPU and max(computing, moving) < LEAST_WORK and operation.duration < SHORT_KERNEL:
             return Limit(max(computing, moving), "launch")
         return Limit(computing, "compute") if computing > moving else Limit(moving, "memory")
 
-    def _outruns_plain_cores(self, row: Row) -> bool:
+    def _uses_tf32(self, row: Row) -> bool:
+        return self.tensor_cores(row) == "1" and (not names_exact_float32(row.name) or self._needs_tensor_cores(row))
+
+    def _needs_tensor_cores(self, row: Row) -> bool:
+        """No other cores multiply fp8, or reach this rate."""
         card, column = self.card(row), _column_of(row.operation)
+        if row.bears_cost and any(dtype.startswith("float8") for dtype in row.operation.cost.dtypes[:1]):
+            return True
         if card is None or has_mark(row.name, ("winograd", "fft")):  # which save FLOPs instead
             return False
         return row.flops > card.plain[min(column, 2)] * 1000 * row.operation.duration > 0

@@ -39,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-c", dest="columns", type=_columns, metavar="COLS", help=f"from {','.join(COLUMNS)}; roofline is the last 5")
     layout.add_argument("--csv", action="store_true", help="commas, and every field in quotes")
     layout.add_argument("-w", dest="width", type=int, help="align the columns, and cut them to this width")
-    add("--summary", choices=list(GROUPINGS), help="totals, ranked by time above the roofline")
+    totals = "totals, by op unless another is named, and ranked by time above the roofline"
+    add("--summary", nargs="?", const="op", metavar="|".join(GROUPINGS), help=totals)
     add("--advise", action="store_true", help="changes to try, with the time at stake")
     add("--html", metavar="FILE", help="write a self-contained report")
     add("--card", choices=list(CARDS), metavar="NAME", help=f"take the peaks of one of: {', '.join(CARDS)}")
@@ -52,6 +53,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     """The command, with these arguments or else the process's. Bad input raises SystemExit."""
     parser = _parser()
     options = parser.parse_args(argv)
+    if options.summary not in (None, *GROUPINGS):
+        if options.file is not None or not (options.summary == "-" or os.path.exists(options.summary)):
+            parser.error(f"--summary takes {', '.join(GROUPINGS)} or nothing, and {options.summary!r} is none of these")
+        options.file, options.summary = options.summary, "op"  # a bare --summary before FILE
     if options.columns and options.summary:
         parser.error("-c chooses columns of the table of kernels, which --summary replaces")
     if options.csv and options.advise:
