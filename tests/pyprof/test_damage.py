@@ -79,6 +79,20 @@ def test_the_last_event_and_the_metadata_may_be_damaged(tmp_path):
         assert everything(saved(tmp_path, [*events(), event(rest=" 1")], metadata)) == expected
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_times_since_1970_may_be_floats_or_text(tmp_path, spell):
+    respelled = [json.dumps({**found, "ts": spell(found["ts"] + 1)}) for found in map(json.loads, events())]
+    assert everything(saved(tmp_path, respelled)) == everything(saved(tmp_path, events()))
+
+
+def test_commas_between_events_may_be_missing_or_too_many(tmp_path):
+    expected = everything(file := saved(tmp_path, events()))
+    text = file.read_text()
+    for old, new in (("},\n", "}\n"), ("},\n", "},,\n"), ("\n]}", ",\n],}")):
+        file.write_text(text.replace(old, new))
+        assert everything(file) == expected
+
+
 def test_a_time_of_zero_is_sound_in_a_shifted_trace_unless_it_precedes_the_launch(tmp_path):
     trace = GpuTrace()
     for _ in range(2):

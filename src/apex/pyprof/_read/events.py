@@ -38,7 +38,7 @@ def collect(text: Text, damage: Damage) -> Trace:
         raise BadInput(next(iter(damage.causes.values()), foreign))
     try:
         cards = enumerate(metadata.get("deviceProperties") or metadata.get("computeProperties") or ())
-        trace.cards = {_integer(card.get("id"), i): (card.get("name") or "").strip() for i, card in cards}
+        trace.cards = {_integer(card.get("id"), i): " ".join((card.get("name") or "").split()) for i, card in cards}
         trace.list_sizes = {int(blocks): int(size) for blocks, size in metadata.get(_range_names.LIST_SIZES) or ()}
     except _WRONG_FIELD:
         damage.add(LOST, "its metadata is not as torch.profiler writes it")
@@ -49,15 +49,18 @@ def collect(text: Text, damage: Damage) -> Trace:
 
 
 def _nanoseconds(microseconds: Any) -> int:
+    if type(microseconds) is str:
+        microseconds = float(microseconds)
     if not -(2**63) < microseconds < 2**63:
         raise ValueError
-    return round(microseconds * 1000)
+    whole = int(microseconds)  # a float cannot hold the nanoseconds since 1970
+    return 1000 * whole + round(1000 * (microseconds - whole))
 
 
 def _integer(value: Any, default: Any = None) -> Any:
     """An event is worth having without any one of its numbers."""
     try:
-        return int(value) if value is not None and abs(int(value)) < 2**64 else default
+        return number if value is not None and abs(number := int(value)) < 2**64 else default
     except _WRONG_FIELD:
         return default
 

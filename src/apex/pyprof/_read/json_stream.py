@@ -45,6 +45,8 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character after any white space, or "" at the end."""
+        if self._at < len(self._buffer) and not (found := self._buffer[self._at]).isspace():
+            return found
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
             if self._has_ended or self._at < len(self._buffer):
@@ -63,25 +65,31 @@ class _Scanner:
     def members(self, brackets: str, after: re.Pattern[str]) -> Iterator[None]:
         """Yields before each member, for the caller to read it."""
         self.take(brackets[0])
-        if self.peek() == brackets[1]:
-            self._at += 1
-            return
-        while True:
+        closing, has_comma = brackets[1], False
+        while self.peek() != closing:
             self._text.count_item()
             yield
-            if self.peek() not in ",{" + brackets[1]:  # a stray quote or bracket ended the member early
-                self._skip(after, self.invalid(f"expected ',' or {brackets[1]!r}"))
-            if self.peek() == "{":
+            if (found := self.peek()) not in (",", "{", closing, ""):  # a stray quote or bracket ended the member early
+                self._skip(after, self.invalid(f"expected ',' or {closing!r}"))
+                found = self.peek()
+            if has_comma := found == ",":
+                self._at += 1
+            elif found == "{":
                 self._damage.add(MENDED, self.invalid("a comma is missing"))
-            elif self.take("," + brackets[1]) != ",":
-                return
+            elif not found:
+                raise _truncated()
+        if has_comma:
+            self._damage.add(MENDED, self.invalid("a comma ends the list"))
+        self._at += 1
 
     def events(self) -> Iterator[Any]:
         return (event for _ in self.members("[]", _AFTER_EVENT) if (event := self.value(_AFTER_EVENT)) is not None)
 
     def value(self, after: re.Pattern[str]) -> Any:
         """None if it is past mending. Reading then resumes where `after` matches."""
-        for window in self._windows():
+        self.peek()
+        window = self._window(_LOOK_AHEAD)
+        while True:
             try:
                 found, length, flaw = decode(window)
             except RecursionError:
@@ -94,30 +102,34 @@ class _Scanner:
             if length is not None:
                 self._at += length
                 return found
-        raise _truncated()
+            if not (window := self._wider(window)):
+                raise _truncated()
 
     def _skip(self, after: re.Pattern[str], cause: str) -> None:
-        for window in self._windows():
-            is_last = self._has_ended and self._at + len(window) == len(self._buffer)
-            if (end := after.search(window, 1)) and (is_last or end.end() < len(window)):
+        window = self._window(_LOOK_AHEAD)
+        while window:
+            if (end := after.search(window, 1)) and (end.end() < len(window) or self._is_last(window)):
                 self._damage.add(LOST, cause)
                 self._at += end.start()
                 return
+            window = self._wider(window)
         raise BadInput(cause)
 
-    def _windows(self) -> Iterator[str]:
-        """Ever more of the text ahead, until it ends."""
-        self.peek()
-        size = _LOOK_AHEAD
-        while True:
-            while not self._has_ended and len(self._buffer) - self._at <= size:
-                self._extend()
-            yield self._buffer[self._at : self._at + size]
-            if len(self._buffer) - self._at <= size:
-                return
-            if size >= MOST_ITEM_CHARACTERS:
-                raise BadInput(f"one of its values is longer than the limit of {MOST_ITEM_CHARACTERS >> 20} MiB")
-            size = min(4 * size, MOST_ITEM_CHARACTERS)
+    def _window(self, size: int) -> str:
+        while not self._has_ended and len(self._buffer) - self._at <= size:
+            self._extend()
+        return self._buffer[self._at : self._at + size]
+
+    def _is_last(self, window: str) -> bool:
+        return self._at + len(window) == len(self._buffer)
+
+    def _wider(self, window: str) -> str:
+        """Empty if there is no more text."""
+        if self._is_last(window):
+            return ""
+        if len(window) >= MOST_ITEM_CHARACTERS:
+            raise BadInput(f"one of its values is longer than the limit of {MOST_ITEM_CHARACTERS >> 20} MiB")
+        return self._window(min(4 * len(window), MOST_ITEM_CHARACTERS))
 
     def invalid(self, cause: str, lines_ahead: int = 0) -> str:
         self._count_lines()
