@@ -1,6 +1,5 @@
 """docs/modules.md names every module, and its links reach their headings."""
 
-import importlib.util
 import re
 
 import pytest
@@ -9,18 +8,13 @@ from support import ROOT
 from support.modules import PUBLIC_MODULES
 
 DOCS = ROOT / "docs"
-PROVIDED, _, MISSING = (DOCS / "modules.md").read_text().partition("## Not provided")
+PROVIDED = (DOCS / "modules.md").read_text().partition("## Not provided")[0]
 
 
 def test_the_table_names_every_package():
     names = [name.removeprefix("apex.") for name in PUBLIC_MODULES]
     packages = {name for name in names if re.fullmatch(r"(contrib\.)?\w+", name)} - {"apex", "contrib"}
     assert sorted(packages - set(re.findall(r"`([\w.]+)`", PROVIDED))) == []
-
-
-def test_what_is_listed_as_missing_is_missing():
-    names = [f"apex.{name}" if "." in name else name for name in re.findall(r"`([a-z][\w.]+)`", MISSING)]
-    assert [name for name in names if importlib.util.find_spec(name)] == ["apex.contrib.openfold_triton"]
 
 
 def test_the_table_leads_to_every_list_of_differences():

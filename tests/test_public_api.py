@@ -36,6 +36,7 @@ def build(kind):
     known = {"params": model.parameters(), "lr": 0.1, "amp_handle": amp.init(enabled=False), "num_loss": 1}
     known |= dict.fromkeys(["optimizer", "init_optimizer"], optimizers.FusedAdam(model.parameters()))
     known |= dict.fromkeys(["module", "module_or_grads_list", "network"], model) | {"loss_scale": 1.0}
+    known |= {name: model.parameters() for name in ("compute_params", "swa_params")} | {"swa_decay_rate": 0.9}
     return kind(**{name: known[name] for name in inspect.signature(kind).parameters if name in known})
 
 

@@ -6,6 +6,7 @@ import apex._runtime.switch  # before anything else is loaded
 import importlib
 import types
 
+import apex._runtime.not_provided
 import apex.contrib.optimizers  # noqa: F401  (callers reach it from a bare `import apex`)
 from apex import (
     amp,

@@ -1,6 +1,6 @@
 """Automatic mixed precision: `initialize` once, then `scale_loss` around every backward pass."""
 
-from apex.amp import lists, opt, scaler
+from apex.amp import __version__, _initialize, compat, lists, opt, rnn_compat, scaler, utils  # noqa: F401
 from apex.amp._amp_state import _amp_state, master_params
 from apex.amp.amp import (
     float_function,

@@ -16,7 +16,11 @@ Restore = Callable[[Any], Any]
 def cast_leaf(dtype: torch.dtype, value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.to(dtype=dtype) if value.is_floating_point() else value
-    return value.to(dtype) if not isinstance(value, type) and callable(getattr(value, "to", None)) else value
+    return value.to(dtype) if is_castable(value) else value
+
+
+def is_castable(value: Any) -> bool:
+    return not isinstance(value, type) and callable(getattr(value, "to", None))
 
 
 class CastArguments:

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.dense import Activation, Stack, backward_from_context, dense_stack, forward_into_context
+from apex._ops.dense import backward_from_context, dense_stack, forward_into_context
 from apex._runtime.autograd import GatedFunction
+from apex.mlp._codes import ACTIVATIONS, coded_stack
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
-
-_ACTIVATIONS: tuple[Activation, ...] = ("none", "relu", "sigmoid")  # in the order of their codes
 
 
 def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     """`args` are the input, all weights, then all biases if `bias`. `activation`: 0 none, 1 ReLU, 2 sigmoid."""
-    stack = _stack(bias, activation, args[1:])
+    stack = coded_stack(bias, activation, args[1:])
     return dense_stack(args[0], stack)
 
 
@@ -28,7 +27,7 @@ class MlpFunction(GatedFunction):
 
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
-        stack = _stack(bias, activation, args[1:])
+        stack = coded_stack(bias, activation, args[1:])
         ctx.tensor_count = len(args)
         return forward_into_context(ctx, args[0], stack)
 
@@ -54,14 +53,14 @@ class MLP(nn.Module):
             activation = bool(relu)
         if isinstance(activation, bool):
             activation = "relu" if activation else "none"
-        if activation not in _ACTIVATIONS:
+        if activation not in ACTIVATIONS:
             raise TypeError(f"activation is {activation!r}, but it must be 'none', 'relu' or 'sigmoid'.")
         if len(mlp_sizes) < 2:
             raise ValueError(f"mlp_sizes is {mlp_sizes}, but it needs the input's width and at least one layer's.")
         self.mlp_sizes = list(mlp_sizes)
         self.num_layers = len(mlp_sizes) - 1
         self.bias = 1 if bias else 0
-        self.activation = _ACTIVATIONS.index(activation)
+        self.activation = ACTIVATIONS.index(activation)
         for i, (fan_in, fan_out) in enumerate(zip(self.mlp_sizes, self.mlp_sizes[1:])):
             setattr(self, f"weight_{i}", nn.Parameter(torch.empty(fan_out, fan_in)))
             if bias:
@@ -87,18 +86,4 @@ class MLP(nn.Module):
         return mlp_function(self.bias, self.activation, input, *self.weights, *self.biases)
 
     def extra_repr(self) -> str:
-        return f"{self.mlp_sizes}, bias={bool(self.bias)}, activation={_ACTIVATIONS[self.activation]!r}"
-
-
-def _stack(bias: int, activation: int, parameters: Sequence[Tensor]) -> Stack:
-    if activation not in (0, 1, 2):
-        raise TypeError(f"activation is {activation!r}, but it must be 0 (none), 1 (ReLU) or 2 (sigmoid).")
-    layers, spare = divmod(len(parameters), 2 if bias else 1)
-    if spare or not layers:
-        raise TypeError(
-            f"{len(parameters)} tensors follow the input, with bias={bias}. "
-            f"Pass every layer's weight{', then every bias' if bias else ''}."
-        )
-    return Stack(
-        parameters[:layers], parameters[layers:] if bias else (None,) * layers, (_ACTIVATIONS[activation],) * layers
-    )
+        return f"{self.mlp_sizes}, bias={bool(self.bias)}, activation={ACTIVATIONS[self.activation]!r}"

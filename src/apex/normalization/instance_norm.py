@@ -26,6 +26,28 @@ class InstanceNorm3dNVFuser(torch.nn.InstanceNorm3d):
             return instance_norm(*tensors, use_input_stats, momentum, self.eps)
 
 
+class InstanceNormNVFuserFunction:
+    """Called like an autograd Function. It is not one, because its derivative is that of the operation it calls."""
+
+    @staticmethod
+    def apply(
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        use_input_stats: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        """`F.instance_norm`, which keeps a channels-last format. A 0-dim or empty tensor stands for None."""
+        if input.dim() < 3:
+            raise ValueError(f"input has shape {tuple(input.shape)}, but instance norm needs (N, C, positions, ...).")
+        given = (running_mean, running_var, weight, bias)
+        mean, variance, weight, bias = (t if t is not None and t.dim() and t.numel() else None for t in given)
+        return instance_norm(input, mean, variance, weight, bias, use_input_stats, momentum, eps)
+
+
 def _check_input(input: Tensor, num_features: int, affine: bool) -> None:
     if input.dim() != 5:
         raise ValueError(f"input has {input.dim()} dimensions, but instance norm needs 5: (N, C, D, H, W).")

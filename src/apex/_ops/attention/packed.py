@@ -20,25 +20,41 @@ def packed_attention(qkv: Tensor, offsets: Tensor, dropout: float, longest: int)
     Later rows give 0. Offsets in the host's memory are checked and `longest` is not needed. Others are never read
     back: if they are not valid, or a sequence is longer than `longest`, the whole output is NaN.
     """
-    _check(qkv, offsets, dropout)
-    total, head_dim = qkv.shape[0], qkv.shape[3]
+    check_packed(qkv, offsets, dropout)
+    head_dim = qkv.shape[3]
     eager = type(qkv) in PLAIN_TYPES and is_plain_eager()
-    lengths = None
-    if eager and offsets.is_cpu:
-        lengths = _lengths(offsets, total)
-        longest = max(lengths, default=0)
-    if not qkv.numel() or offsets.shape[0] == 1 or dropout == 1:
+    lengths, longest = known_lengths(qkv, offsets, longest, eager)
+    if is_all_zero(qkv, offsets, dropout):
         return qkv[:, 2].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)
     qkv, scale = materialised(qkv), head_dim**-0.5
     with autocast_off(qkv):
         if lengths is not None and not qkv.is_cuda:
             return attend_by_lengths(qkv, lengths, dropout, scale)
-        longest = min(int(longest), total) if longest > 0 else total
-        qkv = (pad_heads(qkv) if qkv.is_cuda and head_dim % 8 else qkv).contiguous()
         # What PyTorch's choice of a kernel depends on, besides the arguments.
         state = (torch.backends.cuda.flash_sdp_enabled(), torch.is_grad_enabled()) if eager else ()
-        out = PACKED_ATTENTION(qkv, offsets.to(qkv.device), longest, float(dropout), scale, *state)
-    return out[..., :head_dim].contiguous() if qkv.shape[3] != head_dim else out
+        out = PACKED_ATTENTION(widened(qkv), offsets.to(qkv.device), longest, float(dropout), scale, *state)
+    return narrowed(out, head_dim)
+
+
+def known_lengths(qkv: Tensor, offsets: Tensor, longest: int, eager: bool) -> tuple[list[int] | None, int]:
+    """The checked lengths, if the host can read them, and a bound on them."""
+    total, lengths = qkv.shape[0], None
+    if eager and offsets.is_cpu:
+        lengths = _lengths(offsets, total)
+        longest = max(lengths, default=0)
+    return lengths, min(int(longest), total) if longest > 0 else total
+
+
+def is_all_zero(qkv: Tensor, offsets: Tensor, dropout: float) -> bool:
+    return not qkv.numel() or offsets.shape[0] == 1 or dropout == 1
+
+
+def widened(x: Tensor) -> Tensor:
+    return (pad_heads(x) if x.is_cuda and x.shape[-1] % 8 else x).contiguous()
+
+
+def narrowed(x: Tensor, head_dim: int) -> Tensor:
+    return x[..., :head_dim].contiguous() if x.shape[-1] != head_dim else x
 
 
 def _lengths(offsets: Tensor, total: int) -> list[int]:
@@ -54,7 +70,7 @@ def _lengths(offsets: Tensor, total: int) -> list[int]:
     return lengths
 
 
-def _check(qkv: Tensor, offsets: Tensor, dropout: float) -> None:
+def check_packed(qkv: Tensor, offsets: Tensor, dropout: float) -> None:
     if qkv.dim() != 4 or qkv.shape[1] != 3:
         raise RuntimeError(f"qkv has shape {tuple(qkv.shape)}, but it needs (total, 3, heads, head size).")
     check_floating("qkv", qkv)

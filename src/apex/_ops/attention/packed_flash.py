@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.attention.packed_twin import Engine, attend_by_offsets
+from apex._ops.attention.packed_twin import Engine, attend_by_offsets, used_rows, vet_offsets
 from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.operation import Operation, Results
 from apex._runtime.torch_private import constant_when_compiled, is_plain_eager
@@ -50,11 +50,16 @@ class PackedAttention(Operation):
         import apex._kernels.elementwise.packed_rows as kernels
 
         offsets, filler = kernels.vet_offsets(given, qkv.shape[0], longest)
-        q, k, v = _aligned(qkv).unbind(1)
-        out, lse, *random = private_operators.packed_flash_forward(q, k, v, offsets, longest, dropout, scale)
-        out = out.contiguous()
+        out, *others = _flash_forward(qkv, offsets, longest, dropout, scale)
         kernels.fill_surplus(out, offsets, filler)
-        return out, offsets, lse, *(random if dropout else (None, None))
+        return out, offsets, *others
+
+    def forward_twin(self, *arguments: Any) -> Results:
+        """Like `backward_twin`, this needs flash attention."""
+        qkv, given, longest, dropout, scale = arguments
+        offsets, filler = vet_offsets(given, qkv.shape[0], longest)
+        out, *others = _flash_forward(qkv, offsets, longest, dropout, scale)
+        return torch.where(used_rows(qkv, offsets), out, filler.to(out.dtype)), offsets, *others
 
     def forward_shapes(self, qkv: Tensor, given: Tensor, longest: int, dropout: float, scale: float) -> Results:
         total, _, heads, head_dim = qkv.shape
@@ -89,11 +94,16 @@ class PackedAttention(Operation):
     def backward_twin(self, grad: Tensor, qkv: Tensor, out: Tensor, offsets: Tensor, *others: Any) -> Results:
         """Only flash attention can repeat its dropout. Differentiating this raises, as it does in PyTorch."""
         parts = _flash_backward(grad.clone(memory_format=torch.contiguous_format), qkv, out, offsets, *others)
-        used = torch.arange(qkv.shape[0], device=qkv.device) < offsets[-1]
-        return (torch.where(used[:, None, None, None], torch.stack(parts, 1), 0),)
+        return (torch.where(used_rows(qkv, offsets)[..., None], torch.stack(parts, 1), 0),)
 
 
 PACKED_ATTENTION = PackedAttention()
+
+
+def _flash_forward(qkv: Tensor, offsets: Tensor, longest: int, dropout: float, scale: float) -> Any:
+    q, k, v = _aligned(qkv).unbind(1)
+    out, lse, *random = private_operators.packed_flash_forward(q, k, v, offsets, longest, dropout, scale)
+    return out.contiguous(), lse, *(random if dropout else (None, None))
 
 
 def _flash_backward(grad: Tensor, qkv: Tensor, out: Tensor, offsets: Tensor, lse: Tensor, *others: Any) -> Any:

@@ -25,10 +25,8 @@ def attend_by_lengths(qkv: Tensor, lengths: list[int], dropout: float, scale: fl
 
 def attend_by_offsets(qkv: Tensor, given: Tensor, longest: int, dropout: float, scale: float, engine: Engine) -> Tensor:
     """For offsets that only the device knows. If they are not valid, no row is touched and the output is NaN."""
-    total, lengths = qkv.shape[0], given[1:] - given[:-1]
-    valid = (given[0] == 0) & (given[-1] <= total) & ((given[1:] >= given[:-1]) & (lengths <= longest)).all()
-    offsets = (given * valid).int()
-    used = (torch.arange(total, device=qkv.device) < offsets[-1])[:, None, None]
+    offsets, filler = vet_offsets(given, qkv.shape[0], longest)
+    used = used_rows(qkv, offsets)
     qkv = torch.where(used[..., None], qkv, 0)  # for the gradient, whose surplus rows the kernels leave unwritten
     q, k, v = qkv.unbind(1)
     if engine == "flash":
@@ -37,7 +35,19 @@ def attend_by_offsets(qkv: Tensor, given: Tensor, longest: int, dropout: float, 
         out = private_operators.packed_efficient_attention(q, k, v, offsets, longest, scale)
     else:
         out = _attend_padded(qkv, offsets.long(), longest, dropout, scale)
-    return torch.where(used, out, torch.where(valid, 0.0, torch.nan).to(out.dtype))
+    return torch.where(used, out, filler.to(out.dtype))
+
+
+def vet_offsets(given: Tensor, total: int, longest: int) -> tuple[Tensor, Tensor]:
+    """int32 offsets that are safe to follow, and the value for rows past them: 0, or NaN if `given` is not valid."""
+    lengths = given[1:] - given[:-1]
+    valid = (given[0] == 0) & (given[-1] <= total) & ((given[1:] >= given[:-1]) & (lengths <= longest)).all()
+    return (given * valid).int(), torch.where(valid, 0.0, torch.nan)
+
+
+def used_rows(x: Tensor, offsets: Tensor) -> Tensor:
+    """Whether each row belongs to a sequence, as (total, 1, 1)."""
+    return (torch.arange(x.shape[0], device=x.device) < offsets[-1])[:, None, None]
 
 
 def _attend_padded(qkv: Tensor, offsets: Tensor, longest: int, dropout: float, scale: float) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.dense.function import as_rows, backward_from_saved
+from apex._ops.dense.function import as_rows, backward_from_saved, is_fused
 from apex._ops.dense.passes import stack_forward
 from apex._ops.dense.stack import Stack
 from apex._runtime.operands import check_alike
@@ -17,8 +17,9 @@ def forward_by_hand(x: Tensor, stack: Stack) -> list[Tensor]:
     """The output, the inputs of all layers but the first, then what the activations keep."""
     with torch.no_grad(), autocast_off(x):
         stack.check(x)
-        y, hidden, kept = stack_forward(as_rows(x), stack, fused=False)
-        return [t.view(*x.shape[:-1], t.shape[1]) for t in (y, *hidden, *kept) if t is not None]
+        y, hidden, kept = stack_forward(as_rows(x), stack, is_fused(x, stack))
+        # Detached, since a caller's Function may not return a view that is then changed in place.
+        return [t.view(*x.shape[:-1], t.shape[1]).detach() for t in (y, *hidden, *kept) if t is not None]
 
 
 def backward_by_hand(

@@ -57,7 +57,7 @@ def forward_into_context(ctx: Any, x: Tensor, stack: Stack) -> Tensor:
     # Saved as they came: a second derivative cannot flow through a cast or a reshape made in here.
     arguments = [x, *stack.weights, *stack.biases]
     cast = stack_of([None if p is None else follow_autocast(p) for p in arguments[1:]], stack.activations)
-    y, hidden, kept = stack_forward(follow_autocast(as_rows(x)), cast, _is_fused(x, stack))
+    y, hidden, kept = stack_forward(follow_autocast(as_rows(x)), cast, is_fused(x, stack))
     ctx.activations, ctx.product_dtype = stack.activations, y.dtype
     ctx.save_for_backward(*arguments, *hidden, *kept)
     # Detached, because a view could not be changed in place.
@@ -86,7 +86,7 @@ def backward_from_saved(
     tensors = saved[: 1 + 2 * len(activations)]
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         return stack_gradients_torch(dy, tensors, activations)
-    fused = use_backward_kernel(dy) and _is_fused(saved[0], stack_of(tensors[1:], activations))
+    fused = use_backward_kernel(dy) and is_fused(saved[0], stack_of(tensors[1:], activations))
     return stack_backward(dy, saved, activations, wanted, fused)
 
 
@@ -114,7 +114,7 @@ def _fused_for(
     return operation, route, padding_for(x.numel() // x.shape[-1], stack, operand_dtype(x, autocast))
 
 
-def _is_fused(x: Tensor, stack: Stack) -> bool:
+def is_fused(x: Tensor, stack: Stack) -> bool:
     if not is_plain_eager() or type(x) not in PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
         return False
     return all(t.numel() for t in (x, *stack.weights)) and use_kernel(x, *stack.weights, *stack.biases)

@@ -1,18 +1,16 @@
-"""What the two attention modules share: everything but their input projections."""
+"""What the two attention modules share: their parameters, and the call of their computation."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._ops.attention import attend, check_dropout, combine_masks
-from apex._runtime.operands import check_alike, follow_autocast
-from apex.normalization.fused_layer_norm import FusedLayerNorm, fused_layer_norm_affine
+from apex._ops.attention import Mask, check_dropout
+from apex.contrib.multihead_attn._block import NORM_EPS, Projection, attention_block, normalised
+from apex.normalization.fused_layer_norm import FusedLayerNorm
 
-NORM_EPS = 1e-5
 # The names of the norm's gain and shift in a state dict, by `impl`.
 NORM_KEYS = {"fast": ("lyr_nrm_gamma_weights", "lyr_nrm_beta_weights"), "default": ("lyr_nrm.weight", "lyr_nrm.bias")}
 
@@ -75,41 +73,21 @@ class MultiheadAttnBase(nn.Module):
             f"include_norm_add={self.include_norm_add}, impl={self.impl!r}"
         )
 
-    def _accept(self, name: str, x: Tensor) -> Tensor:
-        """Check an input, and cast it as autocast asks."""
-        if x.dim() != 3 or x.shape[2] != self.embed_dim:
-            raise RuntimeError(f"{name} has shape {tuple(x.shape)}, but it needs (time, batch, {self.embed_dim}).")
-        check_alike("out_proj_weight", self.out_proj_weight, x)
-        return follow_autocast(x)
-
     def _normalise(self, query: Tensor) -> Tensor:
-        if not self.include_norm_add:
-            return query
         if self.lyr_nrm is not None:
             return self.lyr_nrm(query)
-        gain, shift = self.lyr_nrm_gamma_weights, self.lyr_nrm_beta_weights
-        return fused_layer_norm_affine(query, gain, shift, (self.embed_dim,), NORM_EPS)
-
-    def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> list[Tensor]:
-        """`parts` tensors of (batch, heads, time, head_dim). Within the weight, the parts alternate head by head."""
-        projected = F.linear(x.contiguous(), weight, bias)
-        heads = projected.view(x.shape[0], x.shape[1], self.num_heads, parts * self.head_dim)
-        return [part.permute(1, 2, 0, 3) for part in (heads.chunk(parts, 3) if parts > 1 else [heads])]
+        return normalised(self.lyr_nrm_gamma_weights, self.lyr_nrm_beta_weights, query)
 
     def _attend(
-        self,
-        query: Tensor,
-        qkv: Sequence[Tensor],
-        key_padding_mask: Tensor | None,
-        additive: bool,
-        attn_mask: Tensor | None,
-        is_training: bool,
+        self, query: Tensor, key: Tensor | None, padding: Mask, time: Mask, is_training: bool
     ) -> tuple[Tensor, None]:
-        q, k, v = qkv
+        projections = [
+            Projection(getattr(self, weight), getattr(self, bias), parts) for weight, bias, parts in self._projections
+        ]
+        norm = self._normalise if self.include_norm_add else None
         dropout = float(self.dropout) if is_training else 0.0
-        heads = attend(q, k, v, combine_masks(q, k, key_padding_mask, additive, attn_mask), dropout, self.scaling)
-        out = F.linear(heads.permute(2, 0, 1, 3).contiguous().flatten(2), self.out_proj_weight, self.out_proj_bias)
-        return query + F.dropout(out, dropout) if self.include_norm_add else out, None
+        out = attention_block(query, key, projections, norm, self.num_heads, self.scaling, padding, time, dropout)
+        return out, None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Also takes the norm's parameters under the names of the other `impl`."""

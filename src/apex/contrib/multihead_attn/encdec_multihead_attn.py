@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from apex._ops.attention import Mask
 from apex.contrib.multihead_attn._base import MultiheadAttnBase
 
 __all__ = ["EncdecMultiheadAttn"]
@@ -46,11 +47,4 @@ class EncdecMultiheadAttn(MultiheadAttnBase):
         Non-zero entries of `key_padding_mask` (batch, S) and `attn_mask` (T, S) hide keys. `value` and `need_weights`
         are ignored. `is_training`, and not the module's mode, turns dropout on.
         """
-        query, key = self._accept("query", query), self._accept("key", key)
-        if key.shape[1] != query.shape[1]:
-            raise RuntimeError(
-                f"key has a batch of {key.shape[1]}, but query of {query.shape[1]}. Both are (time, batch, embed_dim)."
-            )
-        qkv = self._project(self._normalise(query), self.in_proj_weight_q, self.in_proj_bias_q, 1)
-        qkv += self._project(key, self.in_proj_weight_kv, self.in_proj_bias_kv, 2)
-        return self._attend(query, qkv, key_padding_mask, False, attn_mask, is_training)
+        return self._attend(query, key, Mask(key_padding_mask), Mask(attn_mask), is_training)

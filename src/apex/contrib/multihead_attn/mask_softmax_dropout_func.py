@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops.attention import check_dropout, check_padding_mask
+from apex._ops.attention import check_dropout, check_mask
 from apex._runtime.operands import check_floating, follow_autocast
 from apex._runtime.precision import autocast_off, compute_dtype
 
@@ -26,7 +26,7 @@ def fast_mask_softmax_dropout_func(
     check_floating("inputs", inputs)
     check_dropout("dropout_prob", dropout_prob)
     if pad_mask is not None:
-        check_padding_mask("pad_mask", pad_mask, mask_additive, inputs, (inputs.shape[0] // heads, inputs.shape[2]))
+        check_mask("pad_mask", pad_mask, mask_additive, inputs, (inputs.shape[0] // heads, inputs.shape[2]), "batch")
     scores = follow_autocast(inputs)
     with autocast_off(scores):
         if pad_mask is None:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from apex._ops.attention import Mask
 from apex.contrib.multihead_attn._base import MultiheadAttnBase
 
 __all__ = ["SelfMultiheadAttn"]
@@ -48,8 +49,4 @@ class SelfMultiheadAttn(MultiheadAttnBase):
         Non-zero entries of `key_padding_mask` (batch, time) and `attn_mask` (time, time) hide keys.
         `is_training`, and not the module's mode, turns dropout on.
         """
-        query = self._accept("query", query)
-        x, qkv = self._normalise(query), []
-        for weight, bias, parts in _SEPARATE if self.separate_qkv_params else _PACKED:
-            qkv += self._project(x, getattr(self, weight), getattr(self, bias), parts)
-        return self._attend(query, qkv, key_padding_mask, self.mask_additive, attn_mask, is_training)
+        return self._attend(query, None, Mask(key_padding_mask, self.mask_additive), Mask(attn_mask), is_training)

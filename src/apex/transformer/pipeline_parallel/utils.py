@@ -1,6 +1,6 @@
 """The process's microbatch calculator and timers, and helpers for a training loop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from apex._ops import scaling
 from apex._ops.multi_tensor import TensorLists
 from apex.transformer import parallel_state
+from apex.transformer._checks import positive
 from apex.transformer._device import current_device
 from apex.transformer.enums import ModelType
 from apex.transformer.microbatches import NumMicroBatchesCalculator, build_num_microbatches_calculator
@@ -99,9 +100,20 @@ def update_num_microbatches(consumed_samples: int, consistency_check: bool = Tru
 
 def get_kth_microbatch(batch: Any, k: int) -> Any:
     """From a list or tuple of tensors, the list of their k-th stretches of rows. Anything else comes back whole."""
-    if not isinstance(batch, (list, tuple)):
-        return batch
-    size = get_micro_batch_size()
+    return _microbatch(batch, k, get_micro_batch_size()) if isinstance(batch, (list, tuple)) else batch
+
+
+def _split_batch_into_microbatch(
+    batch: Sequence[Any], *, _micro_batch_size: int | None = None, _global_batch_size: int | None = None
+) -> Iterator[list[Any]]:
+    """Each whole microbatch of a global batch in turn. The sizes default to the calculator's."""
+    size = get_micro_batch_size() if _micro_batch_size is None else _micro_batch_size
+    total = get_current_global_batch_size() if _global_batch_size is None else _global_batch_size
+    for k in range(total // positive("_micro_batch_size", size)):
+        yield _microbatch(batch, k, size)
+
+
+def _microbatch(batch: Sequence[Any], k: int, size: int) -> list[Any]:
     return [_rows(item, k * size, (k + 1) * size) if _has_rows(item) else item for item in batch]
 
 

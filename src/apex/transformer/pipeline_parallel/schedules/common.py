@@ -80,6 +80,11 @@ def _replicated(module: nn.Module) -> nn.Module:
     return DistributedDataParallel(module, [device.index] if device.type == "cuda" else None, process_group=group)
 
 
+def _calc_number_of_params(model: list[nn.Module]) -> int:
+    """The number of elements in the parameters of each module, added up."""
+    return sum(parameter.numel() for module in listify_model(model) for parameter in module.parameters())
+
+
 def _get_params_for_weight_decay_optimization(
     model: Any, *, no_weight_decay_modules: tuple[type, ...] = (FusedLayerNorm,)
 ) -> tuple[dict[str, Any], dict[str, Any]]:
