@@ -1,6 +1,7 @@
 """Lets the install commands of NVIDIA Apex work. The project itself is described in pyproject.toml."""
 
 import argparse
+import importlib.util
 import shlex
 import subprocess
 import sys
@@ -28,8 +29,9 @@ def install(arguments: list[str]) -> int:
 
 def build(arguments: list[str], scratch: str) -> None:
     """Works in `scratch`: in the checkout, files of an earlier build would get into the wheel."""
-    if setuptools_version() < (64,):  # it would install an empty package named UNKNOWN
-        sys.exit(f"apex needs setuptools 64 or later. Run: {sys.executable} -m pip install -U pip setuptools")
+    # An older one installs an empty package named UNKNOWN, or cannot make wheels.
+    if setuptools_version() < ((64,) if importlib.util.find_spec("wheel") else (70, 1)):
+        sys.exit(f"apex needs a newer setuptools. Run: {sys.executable} -m pip install -U pip setuptools")
     from setuptools import find_packages, setup
     from setuptools.command.build_py import build_py
 
