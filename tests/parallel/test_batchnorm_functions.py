@@ -5,7 +5,7 @@ from apex.parallel import optimized_sync_batchnorm_kernel, sync_batchnorm_kernel
 from support import assert_close
 from support.batch_norm import formula, make_layer, widened
 from support.layers import DTYPES
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 BY_GIVEN_STATISTICS = sync_batchnorm_kernel.SyncBatchnormFunction.apply
 AS_THE_LAYER = optimized_sync_batchnorm_kernel.SyncBatchnormFunction.apply
@@ -73,7 +73,8 @@ def test_the_layer_as_a_function(device, training, options):
     check_layer(0, [5], device, training, **options)
 
 
-def both(rank, device):
+def both(rank):
+    device = the_device()
     check_given_statistics(rank, [(3, 4, 2), (5, 4, 2)], device)
     check_layer(rank, [2, 5], device, fuse_relu=True)
     if rank:  # evaluation must not communicate
@@ -81,7 +82,7 @@ def both(rank, device):
 
 
 def test_on_two_ranks(device):
-    on_ranks(2, both, str(device), device=device)
+    on_ranks(2, both, device=device)
 
 
 def test_both_run_on_our_kernels(kernel_device, launches):
