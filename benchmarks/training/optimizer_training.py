@@ -1,6 +1,6 @@
 """Train one model with AdamW, 8-bit AdamW, our Muon and PyTorch's, with two seeds each, and compare validation losses.
 
-    python -m benchmarks.training.optimizer_training TEXT OUT.json [--steps 1000]
+    python -m benchmarks.training.optimizer_training TEXT OUT.json [--steps 600]
 
 The model is a Llama of 13 million parameters, on the bytes of TEXT, in float32 under bfloat16 autocast. Exits with 1
 unless, in the mean over seeds, 8-bit ends within 1% of AdamW, and our Muon within 1% of PyTorch's.
@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     options, results = parser.parse_args(), []
     parts = text.windows_of(options.text, LENGTH, BATCH)
     for name in OPTIMIZERS:

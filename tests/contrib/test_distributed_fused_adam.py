@@ -248,7 +248,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(options):
 
 def live_bytes():
     gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
+    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.device == the_device()]
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 

@@ -176,6 +176,7 @@ def test_data_parallel_training_equals_one_process_with_pytorchs_layers(level, i
 
 
 def compiled(rank):
+    dist.all_reduce = dist.distributed_c10d.all_reduce  # the compiler must recognise it, so no rank is held back
     layer = make_layer(4, fuse_relu=True)
     layer.compile(fullgraph=True, backend="aot_eager")
     return compare_step(layer, rank, [3, 5], (4, 3), added=True)

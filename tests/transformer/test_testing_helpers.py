@@ -13,7 +13,8 @@ from apex.transformer.pipeline_parallel import build_model, get_forward_backward
 from apex.transformer.pipeline_parallel.schedules.common import _calc_number_of_params
 from apex.transformer.testing import commons
 from support import assert_close, run_python
-from support.transformer import check_on_ranks, pretend, the_device
+from support.ranks import the_device
+from support.transformer import check_on_ranks, pretend
 
 SUITE = """
 import os, unittest, torch

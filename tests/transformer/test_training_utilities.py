@@ -114,7 +114,7 @@ def averages_and_printing(rank):
         utils.print_rank_0("first")
         utils.print_rank_last("last")
         utils.report_memory("now")
-    return [call.args[0].partition(" | max resident: ")[0] for call in printed.call_args_list]
+    return [call.args[0].partition(" | ")[0] for call in printed.call_args_list]
 
 
 def test_helpers_on_several_ranks():

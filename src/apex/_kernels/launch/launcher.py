@@ -155,6 +155,13 @@ def own_warps(warps: int, function: Any) -> int:
     return max(1, warps * 32 // (triton.runtime.driver.active.get_current_target().warp_size if is_compiled else 32))
 
 
+def register_limit(count: int, function: Any) -> dict[str, int]:
+    """The option that allows each thread so many, where there is one. `function` is any under `jit`."""
+    is_compiled = isinstance(function, triton.JITFunction)
+    is_nvidia = is_compiled and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    return {"maxnreg": count} if is_nvidia else {}
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     """The interpreter gets a small count, so that small tests go round the loops of persistent kernels."""

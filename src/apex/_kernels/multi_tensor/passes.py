@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import DTYPES, Launcher
+from apex._kernels.launch.launcher import DTYPES, Launcher, register_limit
 from apex._kernels.multi_tensor import codes, formats, rules
 
-CODED_CHUNK = 1024  # with 8 elements for each thread, bytes and 16-bit values lie alike in its registers
+# Codes are bound by arithmetic. 16 elements for each thread share a block's, if its registers leave room for others.
+_CODED_CHUNK, _CODED_WARPS, _CODED_REGISTERS = 1024, 2, 96
 _TYPES = {**DTYPES, torch.int16: tl.int16}
 
 
@@ -240,8 +241,10 @@ class Pass:
         if has_remainders := has_remainders and 1 in reads:
             reads = (*reads, len(dtypes) - 1)
         self.chunk = chunk_size(sum(sizes.get(i, 0) for i in reads), measure in ("norm", "peak"))
+        options = {}
         if set(coded) & set(reads):
-            self.chunk = CODED_CHUNK
+            self.chunk, options = _CODED_CHUNK, register_limit(_CODED_REGISTERS, _apply_rule)
+            options["num_warps"] = _CODED_WARPS
         self._apply = _multi_tensor_apply.bind(
             RULE=getattr(rules, rule),
             TYPES=tuple(dtype and _TYPES[dtype] for dtype in dtypes),
@@ -252,6 +255,7 @@ class Pass:
             REMAINDERS=has_remainders,
             MEASURE=measure,
             BLOCK=self.chunk,
+            **options,
         )
         self._combine_each = _multi_tensor_combine.bind(MEASURE=measure, BLOCK=2048)
         self._combine_all = _multi_tensor_combine.bind(MEASURE=measure, BLOCK=8192, num_warps=8)

@@ -35,13 +35,22 @@ def pad_heads(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % 8))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """PyTorch's kernels read 16 bytes at a time. A view that starts in between would kill the GPU's context."""
+    return x.clone() if x.is_cuda and is_plain_eager() and x.storage_offset() * x.itemsize % 16 else x
+
+
 def check_dropout(name: str, probability: float) -> None:
     if not 0 <= probability <= 1:
         raise ValueError(f"{name} is {probability}, but a probability lies between 0 and 1.")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+    mask = None if mask is None else aligned(mask)
+    out = F.scaled_dot_product_attention(aligned(q), aligned(k), aligned(v), mask, dropout, scale=scale)
+    if out.is_cuda and out.requires_grad and is_plain_eager():
+        out.register_hook(lambda grad: None if grad is None else aligned(grad))
+    return out
 
 
 def _stores_scores(q: Tensor, mask: Tensor | None, dropout: float) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.attention.batched import aligned
 from apex._ops.attention.packed_twin import Engine, attend_by_offsets, used_rows, vet_offsets
 from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.operation import Operation, Results
@@ -85,7 +86,9 @@ class PackedAttention(Operation):
     ) -> Results:
         import apex._kernels.elementwise.packed_rows as kernels
 
-        parts = _flash_backward(_aligned(grad), qkv, out, offsets, lse, seed, position, longest, dropout, scale)
+        parts = _flash_backward(
+            aligned(grad.contiguous()), qkv, out, offsets, lse, seed, position, longest, dropout, scale
+        )
         return (kernels.pack_gradients(parts, offsets),)
 
     def backward_shapes(self, grad: Tensor, qkv: Tensor, *_: Any) -> Results:
@@ -101,7 +104,7 @@ PACKED_ATTENTION = PackedAttention()
 
 
 def _flash_forward(qkv: Tensor, offsets: Tensor, longest: int, dropout: float, scale: float) -> Any:
-    q, k, v = _aligned(qkv).unbind(1)
+    q, k, v = aligned(qkv.contiguous()).unbind(1)
     out, lse, *random = private_operators.packed_flash_forward(q, k, v, offsets, longest, dropout, scale)
     return out.contiguous(), lse, *(random if dropout else (None, None))
 
@@ -109,7 +112,9 @@ def _flash_forward(qkv: Tensor, offsets: Tensor, longest: int, dropout: float, s
 def _flash_backward(grad: Tensor, qkv: Tensor, out: Tensor, offsets: Tensor, lse: Tensor, *others: Any) -> Any:
     seed, position, longest, dropout, scale = others
     results = [out, lse, *((seed, position) if dropout else _empty_random_state(qkv))]
-    return private_operators.packed_flash_backward(grad, _aligned(qkv), results, offsets, longest, dropout, scale)
+    return private_operators.packed_flash_backward(
+        grad, aligned(qkv.contiguous()), results, offsets, longest, dropout, scale
+    )
 
 
 def _empty_random_state(qkv: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,9 +141,3 @@ def _has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     sizes = range(8, head_dim + 1, 8)
     samples = [torch.empty((2, 3, 1, size), dtype=dtype, device=device, requires_grad=True) for size in sizes]
     return all(_engine(qkv, dropout) == "flash" for qkv in samples for dropout in (0.0, 0.5))
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Flash attention reads 16 bytes at a time without checking the address."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
