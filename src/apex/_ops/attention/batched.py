@@ -37,7 +37,7 @@ def pad_heads(x: Tensor) -> Tensor:
 
 def aligned(x: Tensor) -> Tensor:
     """PyTorch's kernels read 16 bytes at a time. A view that starts in between would kill the GPU's context."""
-    return x.clone() if x.is_cuda and is_plain_eager() and x.storage_offset() * x.itemsize % 16 else x
+    return x.clone() if x.is_cuda and not torch.compiler.is_compiling() and x.storage_offset() * x.itemsize % 16 else x
 
 
 def check_dropout(name: str, probability: float) -> None:
