@@ -1,7 +1,7 @@
 """Draws the charts of docs/benchmarks.md: python -m benchmarks.tools.charts FOLDER
 
 FOLDER receives an image for each that it holds of speed.json, steps.json and widths.json, as `make bench` leaves them,
-and of float8.json, from benchmarks.training.float8_training.
+and of float8.json and optimizers.json, from benchmarks.training.float8_training and optimizer_training.
 """
 
 import json
@@ -90,15 +90,19 @@ def norm_widths(table):
     return figure
 
 
-def float8_curves(runs):
+def curves(runs, key):
+    """Of runs that differ in `key` and in their seeds. On the right, against the first run."""
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-    base = runs[0]["validation"]
-    for run, (_, colour, marker) in zip(runs, STYLES.values()):
-        curve, style = run["validation"], {"color": colour, "marker": marker, "markersize": 4}
-        left.plot(list(map(int, curve)), curve.values(), label=f"{run['precision']}, seed {run['seed']}", **style)
+    base, names = runs[0]["validation"], list(dict.fromkeys(run[key] for run in runs))
+    for run in runs:
+        curve, style = (
+            run["validation"],
+            {"color": f"C{names.index(run[key])}", "linestyle": "--" if run["seed"] else "-"},
+        )
+        left.plot(list(map(int, curve)), curve.values(), label=f"{run[key]}, seed {run['seed']}", **style)
         right.plot(list(map(int, curve)), [100 * (curve[step] / base[step] - 1) for step in curve], **style)
     left.set(xlabel="step", ylabel="validation loss, nats a byte")
-    right.set(xlabel="step", ylabel="% above bf16 with seed 0")
+    right.set(xlabel="step", ylabel=f"% above {names[0]} with seed 0")
     left.legend(frameon=False)
     return figure
 
@@ -109,7 +113,8 @@ def main(folder):
         "steps": ("whole_steps", whole_steps),
         "speed": ("operations", lambda speed: operations(speed["cases"], nvidia["cases"])),
         "widths": ("norm_widths", norm_widths),
-        "float8": ("float8_curves", float8_curves),
+        "float8": ("float8_curves", lambda runs: curves(runs, "precision")),
+        "optimizers": ("optimizer_curves", lambda runs: curves(runs, "optimizer")),
     }
     for name, (image, draw) in charts.items():
         if (source := folder / f"{name}.json").exists():

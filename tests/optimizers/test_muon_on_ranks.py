@@ -8,9 +8,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from apex import amp
 from apex.optimizers import FusedMuon, muon_param_groups
 from apex.optimizers._muon import chunks
 from apex.parallel import DistributedDataParallel
+from apex.transformer import parallel_state
+from apex.transformer.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from support.float8 import distance
 from support.muon import ERROR, total_move
 from support.optimizers import are_equal
@@ -76,7 +79,7 @@ def like(p, values):
         (3, "fsdp", 2**20, [2, 2, 1]),
         (4, "fsdp", 1, [2, 1, 1, 1]),
         (4, "hsdp", 2**20, [2, 1, 1, 1]),
-        (4, "tp", 2**20, [4, 4, 4, 4]),  # three layers are not parallel
+        (4, "tp", 2**20, [4] * 4),  # three layers are not parallel
         (4, "fsdp and tp", 2**20, None),
     ],
 )
@@ -103,3 +106,33 @@ def stacks(rank):
 
 def test_stacks_and_convolutions_split_along_any_dimension():
     assert max(on_ranks(3, stacks)) < ERROR
+
+
+def megatrons_layers(rank):
+    """Under O2 the masters have no tags."""
+    parallel_state.initialize_model_parallel(2)
+    found = []
+    for level, stride in (("O0", 1), ("O2", 3)):
+        options = {"stride": stride, "use_cpu_initialization": True}
+        model = nn.ModuleList(kind(12, 48, False, **options) for kind in (ColumnParallelLinear, RowParallelLinear))
+        model.to(the_device())
+        optimizer = FusedMuon(muon_param_groups(model), 0.1, 0.0)
+        grads, parts = torch.randn(2, 48, 12).half().to(the_device()), []
+        for layer, dim in zip(model, (0, 1)):
+            nn.init.zeros_(layer.weight)
+            parts.append(lambda whole, dim=dim: torch.cat(whole.chunk(2 * stride, dim)[rank::2], dim))  # noqa: B023
+        amp.initialize(model, optimizer, opt_level=level, loss_scale=1.0, verbosity=0)
+        with amp.scale_loss(
+            sum((m.weight * part(g)).sum() for m, part, g in zip(model, parts, grads)), optimizer
+        ) as loss:
+            loss.backward()
+        optimizer.step()
+        found += [distance(m.weight, part(total_move([g]))) for m, part, g in zip(model, parts, grads)]
+    parallel_state.destroy_model_parallel()
+    with pytest.raises(RuntimeError, match="tensor_group"):
+        optimizer.step()
+    return max(found)
+
+
+def test_the_layers_of_apex_transformer():
+    assert max(on_ranks(2, megatrons_layers)) < ERROR

@@ -33,8 +33,9 @@ class FusedMuon(MuonSteps):
     - `transposed=True`: rows are inputs.
 
     The ranks of `process_group`, whose gradients must be the same, share the matrices out. A DTensor's ranks always
-    do, and work on whole matrices. The other keyword-only options are `FusedAdam`'s. `exp_avg_dtype` holds for b too,
-    which is bfloat16 where that asks for 8 bits.
+    do, and work on whole matrices. So do those of `tensor_group`, by default `apex.transformer`'s, for parameters that
+    are marked `tensor_model_parallel`. The other keyword-only options are `FusedAdam`'s. `exp_avg_dtype` holds for b
+    too, which is bfloat16 where that asks for 8 bits.
 
     >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
     >>> weight.grad = torch.tensor([[5.0, 0.0], [0.0, -0.5]])
@@ -58,6 +59,7 @@ class FusedMuon(MuonSteps):
         adjust_lr_fn: str | None = None,
         *,
         process_group: Any = None,
+        tensor_group: Any = None,
         capturable: bool = False,
         master_weights: bool = False,
         clip_grad_norm: float | None = None,
@@ -69,7 +71,7 @@ class FusedMuon(MuonSteps):
     ) -> None:
         defaults: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        self.process_group, self.master_weights = process_group, master_weights
+        self.process_group, self.tensor_group, self.master_weights = process_group, tensor_group, master_weights
         self.capturable = self._step_supports_amp_scaling = capturable
         take_options(
             self,
@@ -93,8 +95,8 @@ class FusedMuon(MuonSteps):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the process group. A copy works on all matrices itself, with the same results."""
-        return {**super().__getstate__(), "process_group": None}
+        """Without the process groups. A copy works on all matrices itself, with the same results."""
+        return {**super().__getstate__(), "process_group": None, "tensor_group": None}
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

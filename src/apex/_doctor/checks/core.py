@@ -6,7 +6,7 @@ from torch import Tensor
 from apex._doctor.checks import Pairs
 from apex.amp.scaler import LossScaler
 from apex.contrib.clip_grad import clip_grad_norm_
-from apex.optimizers import FusedAdam, FusedSGD
+from apex.optimizers import FusedAdam, FusedMuon, FusedSGD
 
 
 def _parameters(device: torch.device) -> list[Tensor]:
@@ -26,6 +26,19 @@ def _optimizers(device: torch.device) -> Pairs:
     return list(zip(params, wanted))
 
 
+def _muon_and_codes(device: torch.device) -> Pairs:
+    """Values that survive rounding: a singular value of 1, and moments that are powers of two."""
+    matrix, (vector, _) = torch.zeros(16, 24, device=device), _parameters(device)
+    matrix.grad, vector.grad = torch.zeros_like(matrix), torch.ones_like(vector)
+    matrix.grad[1, 2] = 4
+    wanted = [matrix.grad / -4, vector.detach() - 1]
+    FusedMuon([matrix], 1.0, momentum=0.0, ns_coefficients=(1.875, -1.25, 0.375)).step()
+    optimizer = FusedAdam([vector], 0.5, betas=(0.5, 0.0), exp_avg_dtype=torch.uint8, exp_avg_sq_dtype=torch.uint8)
+    optimizer.step()
+    optimizer.step()
+    return list(zip((matrix, vector), wanted))
+
+
 def _scaling(device: torch.device) -> Pairs:
     params = _parameters(device)
     grads = [p.grad for p in params if p.grad is not None]
@@ -40,4 +53,4 @@ def _scaling(device: torch.device) -> Pairs:
     return [*pairs, (torch.tensor(scaler.loss_scale()), torch.tensor(4.0))]
 
 
-CHECKS = {"optimizers": _optimizers, "loss scaling and clipping": _scaling}
+CHECKS = {"optimizers": _optimizers, "Muon and 8-bit moments": _muon_and_codes, "loss scaling and clipping": _scaling}

@@ -1,5 +1,6 @@
 """Cuts a batch into chunks of equal matrices, which take turns in one work space, and plans each chunk's update."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,14 +8,12 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import TensorLists
-from apex._ops.multi_tensor.shards import dtensor_type
 from apex._ops.multi_tensor.workspace import ensure_room
 from apex._ops.orthogonalization import orthogonalize, scratch_elements, working_dtype
 from apex._ops.updates import muon
 from apex.optimizers._batches import Batch
-from apex.optimizers._muon import sharing as shares
 from apex.optimizers._muon.matrices import iteration_of, matrices_in, rate_factor
-from apex.optimizers._muon.sharing import Sharing
+from apex.optimizers._muon.sharing import Sharing, holders_of, sharing_of
 from apex.optimizers._step import Step
 
 WORK_BYTES = 2**30  # unless one matrix needs more
@@ -47,25 +46,22 @@ class Chunk(NamedTuple):
         return [size + -size % _ALIGNMENT for size in sizes]
 
 
-def chunks_of(batches: list[Batch], replicas: Any, known: dict[Any, Any]) -> list[Chunk]:
+def chunks_of(batches: list[Batch], replicas: Any, tensor_group: Any, known: dict[Any, Sharing]) -> list[Chunk]:
     """Ranks that share matrices make the same chunks. `known` keeps what they have told each other."""
-    chunks, turn, dtensor = [], 0, dtensor_type()
+    chunks, turns = [], collections.Counter[Any]()
     for batch in batches:
         alike: dict[Any, list[int]] = {}
-        is_stacked = bool(batch.group.get("stacked"))
-        for position, (p, local) in enumerate(zip(batch.params, batch.lists.columns[1])):
-            is_plain = not isinstance(p, dtensor)
-            placement = None if is_plain else shares.placement_of(p, is_stacked)
-            key = (local.device, (local if placement is None else p).shape, placement, is_plain)
-            alike.setdefault(key, []).append(position)
-        for key, positions in alike.items():
-            _, shape, placement, is_plain = key
-            is_shared = placement is not None or (is_plain and replicas is not None)
-            if is_shared and (key, replicas) not in known:
-                known[key, replicas] = shares.sharing_of(batch.params[positions[0]], replicas)
-            for chunk in _cut(batch, positions, shape, known[key, replicas] if is_shared else None):
-                chunks.append(chunk._replace(first_owner=turn))
-                turn += len(chunk.members) * is_shared
+        is_stacked, (_, weights, _, copies) = bool(batch.group.get("stacked")), batch.lists.columns
+        for position, (p, local) in enumerate(zip(batch.params, weights)):
+            holders = holders_of(p, copies and copies[position], is_stacked, replicas, tensor_group)
+            alike.setdefault((local.device, (holders or local).shape, holders), []).append(position)
+        for (_, shape, holders), positions in alike.items():
+            if holders is not None and holders not in known:
+                known[holders] = sharing_of(batch.params[positions[0]], holders)
+            group = holders and holders.group
+            for chunk in _cut(batch, positions, shape, known.get(holders)):
+                chunks.append(chunk._replace(first_owner=turns[group]))
+                turns[group] += len(chunk.members)
     return chunks
 
 

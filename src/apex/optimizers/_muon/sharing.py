@@ -3,6 +3,7 @@
 Under DDP every rank's part is the whole. Under FSDP2 and tensor parallelism it is a box within the whole.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._distributed.collectives import all_gather, device_for
+from apex._distributed.collectives import all_gather, device_for, rank_and_world
 from apex._distributed.point_to_point import Message, Transfer
 from apex._ops.multi_tensor.shards import dtensor_type
 from apex._runtime.torch_private.groups import group_of_mesh
@@ -53,25 +54,52 @@ class Sharing(NamedTuple):
         Transfer(*((as_holder, as_owner) if to_owners else (as_owner, as_holder)), self.group).wait()
 
 
-def placement_of(p: Any, is_stacked: bool) -> Any:
-    """None if this rank holds whole matrices: those of a plain tensor, or some of a stack."""
-    if not isinstance(p, dtensor_type()) or p.device_mesh.size() == 1:
-        return None
-    axes = {axis % p.dim() for placement in p.placements if (axis := getattr(placement, "dim", None)) is not None}
-    return None if is_stacked and axes and max(axes) < p.dim() - 2 else (p.device_mesh, p.placements)
+class Holders(NamedTuple):
+    """Who holds a parameter. Parameters with equal holders and shapes have the same `Sharing`."""
+
+    group: Any
+    shape: torch.Size  # of the whole
+    split: Any  # a DTensor's mesh and placements, the dimension that is split evenly, or None for replicas
 
 
-def sharing_of(p: Any, replicas: Any) -> Sharing:
-    """Among a DTensor's ranks, or else among `replicas`. Collective."""
-    group, box = replicas, [(0, size) for size in p.shape]
+def holders_of(p: Any, copy: Any, is_stacked: bool, replicas: Any, tensor_group: Any) -> Holders | None:
+    """None if this rank works alone on whole matrices. If `p` is a master, the model's `copy` has Megatron's tags."""
+    tagged = next((each for each in (p, copy) if getattr(each, "tensor_model_parallel", False)), None)
+    if isinstance(p, dtensor_type()):
+        axes = [axis for placement in p.placements if (axis := getattr(placement, "dim", None)) is not None]
+        holders = Holders(group_of_mesh(p.device_mesh), p.shape, (p.device_mesh, p.placements))
+    elif tagged is not None and rank_and_world()[1] > 1:
+        group, axes, shape = tensor_group or _our_tensor_group(p), [tagged.partition_dim], list(p.shape)
+        shape[axes[0]] *= group.size()
+        holders = Holders(group, torch.Size(shape), axes[0] % p.dim())
+    else:
+        axes, holders = [], Holders(replicas, p.shape, None)
+    has_whole_matrices = is_stacked and axes and all(axis % p.dim() < p.dim() - 2 for axis in axes)
+    return None if holders.group is None or holders.group.size() == 1 or has_whole_matrices else holders
+
+
+def sharing_of(p: Any, holders: Holders) -> Sharing:
+    """Collective. Strided shards are taken to lie side by side, since the order of rows or columns changes nothing."""
+    group, place = holders.group, dist.get_rank(holders.group)
     if isinstance(p, dtensor_type()):
         (chunk,) = p.__create_chunk_list__()  # what a distributed checkpoint asks
-        group, box = group_of_mesh(p.device_mesh), list(zip(chunk.offsets, p.to_local().shape))
-    mine = torch.tensor(box, device=device_for(group, p.device))
-    ranks = dist.get_process_group_ranks(group)
+        box = list(zip(chunk.offsets, p.to_local().shape))
+    else:
+        box = [(place * size * (axis == holders.split), size) for axis, size in enumerate(p.shape)]
+    mine, ranks = torch.tensor(box, device=device_for(group, p.device)), dist.get_process_group_ranks(group)
     all_gather(everyone := mine.new_empty((len(ranks) * len(box), 2)), mine, group)
     boxes = tuple(tuple((start, length) for start, length in its) for its in everyone.view(len(ranks), -1, 2).tolist())
-    return Sharing(group, tuple(ranks), boxes, dist.get_rank(group))
+    return Sharing(group, tuple(ranks), boxes, place)
+
+
+def _our_tensor_group(p: Tensor) -> Any:
+    state: Any = sys.modules.get("apex.transformer.parallel_state")  # which stands above the optimizers
+    if state is None or not state.model_parallel_is_initialized():
+        raise RuntimeError(
+            f"a parameter of shape {tuple(p.shape)} is marked tensor_model_parallel, and Muon needs the whole matrix. "
+            "Give FusedMuon the tensor_group over which it is split."
+        )
+    return state.get_tensor_model_parallel_group()
 
 
 def _within(whole: Tensor, box: Box) -> Tensor:

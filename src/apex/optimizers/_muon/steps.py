@@ -18,6 +18,7 @@ def uses_muon(group: Group) -> bool:
 
 class MuonSteps(FusedOptimizer):
     process_group: Any = None  # of replicas that share the matrices out
+    tensor_group: Any = None  # over which parameters with Megatron's tags are split, if not `apex.transformer`'s
 
     @property
     def _storage(self) -> Storage:
@@ -29,7 +30,7 @@ class MuonSteps(FusedOptimizer):
     def _update(self, step: Step) -> None:
         others = [batch for batch in step.batches if not uses_muon(batch.group)]
         matrices = [batch for batch in step.batches if uses_muon(batch.group)]
-        stages = staged(chunks_of(matrices, self.process_group, self._caches.sharings))
+        stages = staged(chunks_of(matrices, self.process_group, self.tensor_group, self._caches.sharings))
         step.batches = others + [stage.batch for stage in stages]
         counts = self._count_step(step)
         for batch in others:

@@ -43,6 +43,8 @@ def _ours(call: Call) -> Cost:
     kernel = call.name.removeprefix(OURS)
     named = [(name, a) for name, a in zip(call.keywords["Parameters"].split(), call.args) if type(a) is TensorSpec]
     tensors = [tensor for name, tensor in named if name not in _SKIMMED.get(kernel, ())]
+    if kernel == "symmetric_product":  # half of a whole product
+        return _streamed(tensors[:3], 0)._replace(flops=tensors[0].numel * tensors[0].shape[1])
     flops = next((count for pattern, count in _FLOPS.items() if re.fullmatch(pattern, kernel)), 1)
     if kernel.startswith("row_norm") and flops > 1 and not call.keywords.get("CENTRED", "means" in dict(named)):
         flops //= 2  # RMS norm
