@@ -13,6 +13,7 @@ from apex._runtime.torch_private.groups import timeout_of
 from apex.contrib.bottleneck import HaloExchangerSendRecv
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
+from apex.optimizers import FusedMuon
 from apex.parallel import DistributedDataParallel, SyncBatchNorm, create_syncbn_process_group
 from apex.transformer import parallel_state, tensor_parallel
 from support.data_parallel import Branches, data, loss_of, weights_of
@@ -113,3 +114,22 @@ def disagreeing(rank):
 
 def test_ranks_that_disagree_all_raise_before_a_weight_changes():
     assert on_ranks(3, disagreeing) == [True] * 3
+
+
+def parting_later(rank, kind):
+    params = [torch.zeros(4, 4, device=the_device(), requires_grad=True) for _ in range(2)]
+    optimizer = FusedMuon(params, process_group=dist.group.WORLD) if kind == "Muon" else DistributedFusedLAMB(params)
+    for _ in range(2):
+        optimizer.zero_grad()
+        sum(p.sum() for p in params).backward()
+        optimizer.step()
+        params[rank].requires_grad_(False).sum().item()
+
+
+@pytest.mark.parametrize("kind", ["Muon", "LAMB"])
+def test_optimizers_that_never_wait_notice_ranks_that_part(kind):
+    with started_ranks(2, parting_later, kind) as (processes, folder):
+        for process in processes:
+            process.join(PATIENCE - 60)
+        assert all(process.exitcode for process in processes)
+        assert "the ranks disagree on which" in said_by(0, folder) + said_by(1, folder)

@@ -11,7 +11,7 @@ from torch import nn
 import apex
 from apex import amp, fp16_utils
 from apex._ops.multi_tensor import codes
-from apex.optimizers import FusedAdam, FusedLAMB, to_adamw_state_dict
+from apex.optimizers import FusedAdam, FusedLAMB, FusedMixedPrecisionLamb, to_adamw_state_dict
 from support import ROOT, no_host_sync
 from support.float8 import distance
 from support.memory import FailingAllocations
@@ -258,6 +258,8 @@ def test_optimize_converts_the_moments_that_there_are():
         assert optimizer.state[model.weight]["exp_avg"].dtype == dtype
         assert distance(moments(optimizer, "exp_avg"), before) < ERROR / 2
     assert "8-bit moments" in str(apex.explain(model))
+    with pytest.raises(ValueError, match="not for FusedMixedPrecisionLamb"):
+        apex.optimize(model, FusedMixedPrecisionLamb(model.parameters()), moments="8bit")
 
 
 def test_the_first_format_opens():

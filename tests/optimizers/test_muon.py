@@ -7,6 +7,7 @@ from torch import nn
 
 import apex
 from apex import amp
+from apex.fused_dense import FusedDense
 from apex.optimizers import FusedMuon, muon_param_groups
 from apex.optimizers._muon import chunks
 from support import ROOT, assert_close, no_host_sync
@@ -277,6 +278,7 @@ def test_it_never_waits_and_replays_in_a_graph(gpu, mode):
         ({"params": [("mix", torch.zeros(3, 3, 3))]}, "'mix'.*stacked=True or False"),
         ({"params": [("z", torch.zeros(3, 3, dtype=torch.cfloat))]}, "'z'.*complex"),
         ({"ns_steps": 100}, "ns_steps is 100"),
+        ({"ns_steps": 2.5}, "ns_steps is 2.5"),
         ({"ns_coefficients": (1, 2)}, "three numbers"),
         ({"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
         ({"momentum": -1}, "momentum is -1"),
@@ -301,6 +303,30 @@ def kinds_in(groups):
     options = [tuple(name for name in ("stacked", "transposed") if group.get(name)) for group in groups]
     kinds = [its if group.get("use_muon", True) else "adamw" for group, its in zip(groups, options)]
     return {name: kind for group, kind in zip(groups, kinds) for name, _ in group["params"]}
+
+
+def test_heads_routers_and_other_layers_are_told_by_more_than_their_place():
+    layers = {"head": nn.Linear(4, 2), "router": nn.Linear(4, 3), "dense": FusedDense(4, 4), "last": nn.Linear(4, 4)}
+    layers["normed"] = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3))
+    kinds = kinds_in(muon_param_groups(model := nn.ModuleDict(layers)))
+    matrices = ["dense.weight", "last.weight", "normed.parametrizations.weight.original1"]
+    assert [name for name, kind in kinds.items() if kind != "adamw"] == matrices
+    model.last.weight.data = model.last.weight.data.flatten()
+    with pytest.raises(ValueError, match=r"'last\.weight' has been flattened"):
+        muon_param_groups(model)
+
+
+def test_a_group_keeps_its_kind_through_a_checkpoint_without_one_and_is_checked_at_the_step():
+    (optimizer := whole("cpu")).param_groups[0]["transposed"] = True
+    saved = optimizer.state_dict()
+    saved["param_groups"] = [{"params": group["params"], "lr": 0.5} for group in saved["param_groups"]]
+    optimizer.load_state_dict(saved)
+    first, second = optimizer.param_groups
+    assert (first["transposed"], second["use_muon"], second["betas"], second["lr"]) == (True, False, (0.9, 0.95), 0.5)
+    second["use_muon"] = True
+    with pytest.raises(ValueError, match=r"0 of group 1, of shape \(5,\)"):
+        train(optimizer, [0])
+    assert not optimizer.state and are_equal(params_of(optimizer), params_of(whole("cpu")))
 
 
 def test_a_model_is_sorted():

@@ -129,8 +129,9 @@ def megatrons_layers(rank):
         optimizer.step()
         found += [distance(m.weight, part(total_move([g]))) for m, part, g in zip(model, parts, grads)]
     parallel_state.destroy_model_parallel()
+    model[0].weight.grad = torch.ones_like(model[0].weight)
     with pytest.raises(RuntimeError, match="tensor_group"):
-        optimizer.step()
+        FusedMuon(model.parameters()).step()
     return max(found)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from apex._distributed.collectives import all_gather, device_for
-from apex._runtime.upload import is_capturing
+from apex._distributed.collectives import all_gather, all_reduce, device_for
+from apex._runtime.torch_private.checked import assert_on_device
+from apex._runtime.upload import is_capturing, upload
 
 _SHOWN = 200  # characters of a value
 
@@ -33,3 +34,11 @@ def check_agreement(facts: Mapping[str, object], group: Any, device: torch.devic
                 f"the ranks disagree on {name}: rank {differing[0]} differs from rank 0. Here, on rank "
                 f"{dist.get_rank(group)}, it is {shown}. Give every rank the same."
             )
+
+
+def assert_agreement(name: str, value: object, group: Any, device: torch.device) -> None:
+    """For what may change at any step. Collective. The host does not wait, so on a GPU this fails as an assertion."""
+    if dist.get_world_size(group) > 1 and not is_capturing(device):
+        digest = digest_of(value)
+        all_reduce(extremes := upload([digest, -digest], device_for(group, device)), group, largest=True)
+        assert_on_device(extremes.sum() == 0, f"the ranks disagree on {name}. Give every rank the same.")

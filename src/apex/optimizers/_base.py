@@ -51,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     clip_limit: float | None = None
     grad_norm: Tensor | None = None  # of the last step's unscaled gradients, before they were clipped
     _state_names: tuple[str, ...] = ()
+    _kept_options: tuple[str, ...] = ()  # a group keeps these if a checkpoint lacks them
     _may_maximize = False
     _keeps_small_updates = "Give it master weights, with amp's O2 or apex.fp16_utils.FP16_Optimizer."
 

@@ -38,6 +38,7 @@ def read(optimizer: Any, saved: dict[str, Any], states: dict[Tensor, dict[str, A
     groups = read_groups(saved["param_groups"], optimizer.param_groups, optimizer.defaults, optimizer._may_maximize)
     storage, others = optimizer._storage, saved["state"]
     for group, own, its_masters in zip(groups, optimizer.param_groups, masters):
+        group.update({name: own[name] for name in optimizer._kept_options if name in own and name not in group})
         names, found = list(filter(None, optimizer._names_in(group))), {}
         for key, p, master in zip(group["params"], own["params"], its_masters):
             if entry := _read_state(others.pop(key, {}), master, p, key, names, storage):

@@ -8,12 +8,9 @@ from torch import Tensor
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex.optimizers._base import Closure, Params
 from apex.optimizers._modern_options import take_options
-from apex.optimizers._muon.matrices import check_shapes, iteration_of
-from apex.optimizers._muon.steps import MuonSteps, uses_muon
+from apex.optimizers._muon.steps import ADAMW, MuonSteps, uses_muon
 from apex.optimizers._options import Group
 from apex.optimizers.fused_adam import FusedAdam
-
-_ADAMW = {"betas": (0.9, 0.95), "eps": 1e-8, "bias_correction": True}
 
 
 class FusedMuon(MuonSteps):
@@ -91,15 +88,9 @@ class FusedMuon(MuonSteps):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and not uses_muon(param_group):
-            param_group.update(_ADAMW | param_group)
+            param_group.update(ADAMW | param_group)
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the process groups. A copy works on all matrices itself, with the same results."""
         return {**super().__getstate__(), "process_group": None, "tensor_group": None}
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if uses_muon(group):
-            iteration_of(group)
-            check_shapes(group, len(self.param_groups) - 1)

@@ -87,8 +87,8 @@ def _plan_fused(optimizer: Any, kind: type[FusedOptimizer], wishes: Wishes) -> C
         is_own_way = isinstance(trial, FusedMixedPrecisionLamb)
         options |= {"reduced_precision_dtype": torch.bfloat16} if is_own_way else {"store_param_remainders": True}
     if wishes.moments:
-        if not isinstance(trial, (Adam, FusedAdam, FusedLAMB, MuonSteps)):
-            raise ValueError(f'moments="{wishes.moments}" is for Adam, AdamW, LAMB and Muon, not for {kind.__name__}.')
+        if isinstance(trial, FusedMixedPrecisionLamb) or not isinstance(trial, (Adam, FusedAdam, FusedLAMB, MuonSteps)):
+            raise ValueError(f'moments="{wishes.moments}" is for Adam(W), FusedLAMB and Muon, not for {kind.__name__}.')
         options |= dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype"), MOMENTS[wishes.moments])
     vars(trial).update(options)
     storage = trial._storage

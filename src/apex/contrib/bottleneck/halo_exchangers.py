@@ -12,6 +12,7 @@ from torch import Tensor
 from apex._distributed.buckets import Schedule
 from apex._distributed.collectives import rank_and_world
 from apex._distributed.point_to_point import Transfer
+from apex._runtime.torch_private import is_in_backward
 
 
 class HaloExchanger:
@@ -84,7 +85,7 @@ class HaloExchangerSendRecv(_Exchanger):
             message for message in ((from_left, self.left_rank), (from_right, self.right_rank)) if message[1] >= 0
         ]
         if sends:
-            Schedule.backward_has_messages = True
+            Schedule.backward_has_messages |= is_in_backward()
             Transfer(sends, receives, self.comm).wait()
         return from_left, from_right
 
@@ -132,6 +133,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchanger: Any, left: Tensor, right: Tensor) -> Any:
         ctx.exchanger = exchanger
+        Schedule.backward_has_messages |= any(ctx.needs_input_grad) and getattr(exchanger, "group_size", 2) > 1
         return tuple(exchanger.left_right_halo_exchange(left, right))
 
     @staticmethod

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from apex._distributed.agreement import assert_agreement
 from apex._ops.multi_tensor import TensorLists
 from apex._ops.multi_tensor.workspace import ensure_room
 from apex._ops.orthogonalization import orthogonalize, scratch_elements, working_dtype
 from apex._ops.updates import muon
 from apex.optimizers._batches import Batch
-from apex.optimizers._muon.matrices import iteration_of, matrices_in, rate_factor
+from apex.optimizers._muon.matrices import check_shape, iteration_of, matrices_in, rate_factor
 from apex.optimizers._muon.sharing import Sharing, holders_of, sharing_of
 from apex.optimizers._step import Step
 
@@ -48,14 +49,18 @@ class Chunk(NamedTuple):
 
 def chunks_of(batches: list[Batch], replicas: Any, tensor_group: Any, known: dict[Any, Sharing]) -> list[Chunk]:
     """Ranks that share matrices make the same chunks. `known` keeps what they have told each other."""
-    chunks, turns = [], collections.Counter[Any]()
+    found: list[tuple[Batch, dict[Any, list[int]]]] = []
     for batch in batches:
-        alike: dict[Any, list[int]] = {}
+        found.append((batch, alike := {}))
         is_stacked, (_, weights, _, copies) = bool(batch.group.get("stacked")), batch.lists.columns
         for position, (p, local) in enumerate(zip(batch.params, weights)):
             holders = holders_of(p, copies and copies[position], is_stacked, replicas, tensor_group)
             alike.setdefault((local.device, (holders or local).shape, holders), []).append(position)
+    _check_alike_on_ranks(found)
+    chunks, turns = [], collections.Counter[Any]()
+    for batch, alike in found:
         for (_, shape, holders), positions in alike.items():
+            check_shape(batch.params[positions[0]], batch.group, batch.number)
             if holders is not None and holders not in known:
                 known[holders] = sharing_of(batch.params[positions[0]], holders)
             group = holders and holders.group
@@ -63,6 +68,19 @@ def chunks_of(batches: list[Batch], replicas: Any, tensor_group: Any, known: dic
                 chunks.append(chunk._replace(first_owner=turns[group]))
                 turns[group] += len(chunk.members)
     return chunks
+
+
+def _check_alike_on_ranks(found: list[tuple[Batch, dict[Any, list[int]]]]) -> None:
+    """Equal shapes would hide that a rank is sent the update of another matrix."""
+    shared: dict[Any, list[Any]] = {}
+    for batch, alike in found:
+        for (device, _, holders), positions in alike.items():
+            if holders is not None:
+                active = {id(batch.params[position]) for position in positions}
+                places = [place for place, p in enumerate(batch.group["params"]) if id(p) in active]
+                shared.setdefault((holders.group, device), []).append((batch.number, places))
+    for (group, device), places in shared.items():
+        assert_agreement("which matrices have gradients", places, group, device)
 
 
 def _cut(batch: Batch, positions: list[int], shape: torch.Size, sharing: Sharing | None) -> Iterator[Chunk]:

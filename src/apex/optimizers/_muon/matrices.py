@@ -1,11 +1,11 @@
 """The options of a Muon group, and the matrices that they make of each parameter."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from apex._ops.orthogonalization import Iteration
 from apex.optimizers._options import Group
@@ -42,21 +42,21 @@ def iteration_of(group: Group) -> Iteration:
         raise ValueError(f"adjust_lr_fn is {group['adjust_lr_fn']!r}, but it must be one of {list(RATES)}.")
     if len(coefficients := group["ns_coefficients"]) != 3:
         raise ValueError(f"ns_coefficients is {coefficients}, but it must be three numbers.")
-    if not 0 <= (steps := operator.index(group["ns_steps"])) <= _MOST_STEPS:
-        raise ValueError(f"ns_steps is {steps}, but it must be from 0 to {_MOST_STEPS}.")
+    if (steps := group["ns_steps"]) not in range(_MOST_STEPS + 1):
+        raise ValueError(f"ns_steps is {steps}, but it must be a whole number from 0 to {_MOST_STEPS}.")
     a, b, c = map(float, coefficients)
-    return Iteration((a, b, c), steps, float(group["eps"]))
+    return Iteration((a, b, c), int(steps), float(group["eps"]))
 
 
-def check_shapes(group: Group, number: int) -> None:
-    for index, p in enumerate(group["params"]):
-        if p.is_complex():
-            problem = "is complex, which Muon cannot update. Give it to torch.optim.AdamW"
-        elif p.dim() < 2:
-            problem = "is no matrix. Put it into a group with use_muon=False, as muon_param_groups does"
-        elif p.dim() == 3 and group.get("stacked") is None:
-            problem = "may be a stack of matrices or a convolution's weight. Give its group stacked=True or False"
-        else:
-            continue
-        name = repr(group["param_names"][index]) if "param_names" in group else f"{index} of group {number}"
-        raise ValueError(f"parameter {name}, of shape {tuple(p.shape)}, {problem}.")
+def check_shape(p: Tensor, group: Group, number: int) -> None:
+    if p.is_complex():
+        problem = "is complex, which Muon cannot update. Give it to torch.optim.AdamW"
+    elif p.dim() < 2:
+        problem = "is no matrix. Put it into a group with use_muon=False, as muon_param_groups does"
+    elif p.dim() == 3 and group.get("stacked") is None:
+        problem = "may be a stack of matrices or a convolution's weight. Give its group stacked=True or False"
+    else:
+        return
+    index, names = list(map(id, group["params"])).index(id(p)), group.get("param_names", ())
+    name = repr(names[index]) if index < len(names) else f"{index} of group {number}"
+    raise ValueError(f"parameter {name}, of shape {tuple(p.shape)}, {problem}.")

@@ -20,7 +20,11 @@ _OPTIONS: dict[Kind, Group] = {
 }
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_LAYERS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NO_HIDDEN_MATRIX = re.compile("embed|pos|token|bias|norm|router|moe_?gate", re.IGNORECASE)
+_HEAD = re.compile(r"(\b|_)(head|classifier|score|seq_relationship|qa_outputs)$")
+_ROUTER = re.compile("router|moe_?gate", re.IGNORECASE)
+_NO_HIDDEN_MATRIX = re.compile(r"embed|(\b|_)pos|token|bias|norm|a_log", re.IGNORECASE)
+_DENSE = re.compile("linear|dense|mlp|attn", re.IGNORECASE)  # classes with weights of their own, such as Apex's
+_MOST_NAMED = 8
 
 
 def muon_param_groups(
@@ -29,9 +33,9 @@ def muon_param_groups(
     """The trainable parameters, as groups for `FusedMuon`. `adamw_options`, such as `lr`, go into AdamW's group.
 
     Embeddings, the head, routers and vectors get AdamW. Linear, attention and recurrent layers, convolutions and
-    stacked experts get Muon. The head is what `get_output_embeddings` or `get_classifier` returns, or else the last
-    linear layer or convolution, unless that is in a list of blocks. `kinds` overrides all this, by patterns of names
-    in which `*` stands for anything. A parameter that fits nothing is an error.
+    stacked experts get Muon. The head is what `get_output_embeddings` or `get_classifier` returns, or a layer with a
+    head's name or the vocabulary's size, or else the last layer, but none in a list of blocks. `kinds` overrides all
+    this, by patterns of names in which `*` stands for anything. A parameter that fits nothing is an error.
 
     >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4, bias=False), nn.Linear(4, 9, bias=False))
     >>> [[name for name, _ in group["params"]] for group in muon_param_groups(model, lr=3e-4)]
@@ -46,9 +50,19 @@ def muon_param_groups(
     chosen = {named[name]: kind for pattern, kind in kinds.items() for name in fnmatch.filter(named, pattern)}
     ends = {p for module in (*_heads(model), *_embeddings(model)) for p in module.parameters()}
     members: dict[Kind, list[tuple[str, Tensor]]] = {kind: [] for kind in _OPTIONS}
+    modules, unknown = dict(model.named_modules(remove_duplicate=False)), []
     for name, p in model.named_parameters():
-        if p.requires_grad:
-            members[chosen.get(p) or ("adamw" if p in ends else _kind_of(model, name, p))].append((name, p))
+        if not p.requires_grad:
+            continue
+        if found := chosen.get(p) or ("adamw" if p in ends else _kind_of(modules, name, p)):
+            members[found].append((name, p))
+        else:
+            unknown.append(f"{name!r}, of shape {tuple(p.shape)}")
+    if unknown:
+        raise ValueError(
+            f"{len(unknown)} parameters are of no known kind: {'; '.join(unknown[:_MOST_NAMED])}. "
+            f"Give them one in kinds={{pattern: kind}}, out of {list(_OPTIONS)}."
+        )
     groups = {kind: {"params": params, **_OPTIONS[kind]} for kind, params in members.items() if params}
     groups.get("adamw", {}).update(adamw_options)
     return list(groups.values())
@@ -60,34 +74,38 @@ def _embeddings(model: nn.Module) -> list[Any]:
 
 def _heads(model: nn.Module) -> list[nn.Module]:
     getters = [getattr(m, name, None) for m in model.modules() for name in ("get_output_embeddings", "get_classifier")]
-    if named := [head for getter in filter(callable, getters) if isinstance(head := getter(), nn.Module)]:
-        return named
+    told = [getter() for getter in filter(callable, getters)]
+    heads = [head for its in told for head in (its if isinstance(its, tuple) else [its]) if isinstance(head, nn.Module)]
     in_blocks = {inner for module in model.modules() if isinstance(module, nn.ModuleList) for inner in module.modules()}
-    layers = [module for module in model.modules() if isinstance(module, _LAYERS + _TRANSPOSED_LAYERS)]
+    kinds = _LAYERS + _TRANSPOSED_LAYERS
+    layers = {path: module for path, module in model.named_modules() if path and isinstance(module, kinds)}
     vocabulary = max((table.num_embeddings for table in _embeddings(model)), default=-1)
-    heads = [layer for layer in layers if getattr(layer, "out_features", None) == vocabulary] + layers[-1:]
-    return [head for head in heads if head not in in_blocks and head is not model]
+    heads += [
+        layer
+        for path, layer in layers.items()
+        if layer not in in_blocks and (_HEAD.search(path) or getattr(layer, "out_features", None) == vocabulary)
+    ]
+    return heads or [layer for layer in list(layers.values())[-1:] if layer not in in_blocks]
 
 
-def _kind_of(model: nn.Module, name: str, p: Tensor) -> Kind:
+def _kind_of(modules: dict[str, nn.Module], name: str, p: Tensor) -> Kind | None:
     path, _, own_name = name.rpartition(".")
-    module = model.get_submodule(path)
-    if sum(size > 1 for size in p.shape) < 2:
+    path = path.partition(".parametrizations.")[0]
+    module = modules[path]
+    is_layer = isinstance(module, _LAYERS + _TRANSPOSED_LAYERS)
+    if own_name == "_flat_param" or (is_layer and own_name == "weight" and p.dim() < 2):
+        raise ValueError(f"parameter {name!r} has been flattened, as the first FSDP does. Use fully_shard for Muon.")
+    if sum(size > 1 for size in p.shape) < 2 or _ROUTER.search(f"{path.rpartition('.')[2]} {type(module).__name__}"):
         return "adamw"
-    if isinstance(module, (*_LAYERS, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)):
-        return "matrix"
     if isinstance(module, _TRANSPOSED_LAYERS) or type(module).__name__ == "Conv1D":  # that of transformers
         return "transposed"
-    if _NO_HIDDEN_MATRIX.search(f"{own_name} {type(module).__name__}"):
-        return "adamw"
-    if own_name == "weight" and p.dim() == 2 and "linear" in type(module).__name__.lower():
+    if is_layer or isinstance(module, (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)):
         return "matrix"
-    if p.dim() == 3 and "expert" in f"{name} {type(module).__name__}".lower() and (kind := _kind_of_experts(module)):
-        return kind
-    raise ValueError(
-        f"parameter {name!r}, of shape {tuple(p.shape)} in a {type(module).__name__}, is of no known kind. "
-        f"Name one in kinds={{{name!r}: ...}}, out of {list(_OPTIONS)}."
-    )
+    if _NO_HIDDEN_MATRIX.search(f"{name} {type(module).__name__}"):
+        return "adamw"
+    if p.dim() == 3 and "expert" in f"{name} {type(module).__name__}".lower():
+        return _kind_of_experts(module)
+    return "matrix" if p.dim() == 2 and "weight" in own_name and _DENSE.search(type(module).__name__) else None
 
 
 def _kind_of_experts(module: Any) -> Kind | None:

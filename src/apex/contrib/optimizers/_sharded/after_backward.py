@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._distributed.agreement import assert_agreement
 from apex._distributed.buckets import grouped
 from apex._distributed.collectives import require_process_group
 from apex._ops import scaling
@@ -141,6 +142,7 @@ class AfterBackwardOptimizer(ShardedOptimizer):
         """Reduce this rank's gradients times `factor`, and measure the result."""
         self._init_trainable()
         self._agree()
+        assert_agreement("which parameters are trained", self._trained(), self._grid.everyone, self.device)
         for number, (bucket, gradients) in enumerate(zip(self._buckets, self._gradients)):
             gradients.clear()
             gradients.add_all([p.grad if p.requires_grad else None for p in bucket.params])
