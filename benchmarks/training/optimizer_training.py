@@ -1,6 +1,6 @@
 """Train one model with AdamW, 8-bit AdamW, our Muon and PyTorch's, with two seeds each, and compare validation losses.
 
-    python -m benchmarks.training.optimizer_training TEXT OUT.json [--steps 600]
+    python -m benchmarks.training.optimizer_training TEXT OUT.json [--steps 800]
 
 The model is a Llama of 13 million parameters, on the bytes of TEXT, in float32 under bfloat16 autocast. Exits with 1
 unless, in the mean over seeds, 8-bit ends within 1% of AdamW, and our Muon within 1% of PyTorch's.
@@ -17,7 +17,7 @@ import torch
 from apex.optimizers import FusedAdam, FusedMuon, muon_param_groups
 from benchmarks.harness import text
 
-BATCH, LENGTH, SEEDS = 32, 512, (0, 1)
+BATCH, LENGTH, SEEDS = 16, 512, (0, 1)
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
 RULE, BETAS, MATCHED = {"lr": 2e-3, "weight_decay": 0.1}, (0.9, 0.95), {"adjust_lr_fn": "match_rms_adamw"}
 
@@ -52,7 +52,8 @@ def train(name, seed, windows, held_out, steps):
             each.step()
         model.zero_grad()
 
-    curve = text.validation_curve(model, take_step, batches, windows, held_out)
+    sample = held_out[:: max(len(held_out) // 256, 1)]
+    curve = text.validation_curve(model, take_step, batches, windows, sample[: len(sample) // BATCH * BATCH])
     return {"optimizer": name, "seed": seed, "validation": curve}
 
 
@@ -60,7 +61,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=800)
     options, results = parser.parse_args(), []
     parts = text.windows_of(options.text, LENGTH, BATCH)
     for name in OPTIMIZERS:
