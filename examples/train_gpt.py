@@ -55,7 +55,8 @@ class Recipe:
 
 # Most CPUs multiply float16 matrices over ten times slower than float32 ones, so their model is tiny.
 ADAMW: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.1}
-RECIPES = {"cpu": Recipe(2, 64, 64, 8, 300, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
+LEVELS = {"cpu": "O0", "cuda": "O2"}  # most CPUs multiply float16 many times more slowly than float32
+RECIPES = {"cpu": Recipe(2, 64, 64, 8, 2000, 6e-3), "cuda": Recipe(6, 512, 256, 64, 600, 1e-3)}
 
 
 class Block(nn.Module):
@@ -287,7 +288,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FILE", help="your own text, up to 2 GiB")
-    parser.add_argument("--opt-level", choices=["O0", "O1", "O2", "O3"], help="default: O2, or the checkpoint's")
+    parser.add_argument("--opt-level", choices=["O0", "O1", "O2", "O3"], help="default: O2, O0 on a CPU, or as saved")
     parser.add_argument("--steps", type=positive, help="the length of the whole run")
     parser.add_argument("--stop-after", type=positive, metavar="STEP", help="pause there; --resume continues")
     parser.add_argument("--checkpoint", type=Path, default=Path("gpt.pt"), metavar="FILE", help="default: gpt.pt")
@@ -321,7 +322,7 @@ def run(options: argparse.Namespace) -> None:
 def run_rank(options: argparse.Namespace, saved: dict[str, Any]) -> None:
     settings = saved.get("recipe") or asdict(RECIPES[options.device])
     recipe = Recipe(**{**settings, "steps": options.steps or settings["steps"]})
-    level, first = options.opt_level or saved.get("opt_level", "O2"), saved.get("step", 0)
+    level, first = options.opt_level or saved.get("opt_level", LEVELS[options.device]), saved.get("step", 0)
     data = options.data or (Path(saved["data"]) if saved.get("data") else None)
     device = torch.empty(0, device=options.device).device
     training, validation = split(read_text(data), recipe.context, device)

@@ -9,6 +9,7 @@ import torch
 
 from apex._runtime.signatures import forget_all
 from support.amp import forget_amp
+from support.interpreter import quicken_the_interpreter
 from support.ranks import NCCL_TIERS, TIER, join
 from support.transformer import forget_model_parallelism
 
@@ -16,6 +17,8 @@ HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    if HAS_TRITON:
+        quicken_the_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
