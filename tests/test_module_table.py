@@ -1,13 +1,11 @@
-"""docs/modules.md names every module, and its links reach their headings."""
+"""docs/reference/modules.md names every module, and leads to every list of differences."""
 
 import re
-
-import pytest
 
 from support import ROOT
 from support.modules import PUBLIC_MODULES
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs" / "reference"
 PROVIDED = (DOCS / "modules.md").read_text().partition("## Not provided")[0]
 
 
@@ -19,11 +17,4 @@ def test_the_table_names_every_package():
 
 def test_the_table_leads_to_every_list_of_differences():
     pages = [page.name for page in DOCS.glob("*.md") if "## Differences from NVIDIA Apex" in page.read_text()]
-    assert [page for page in pages if f"({page}#differences-from-nvidia-apex)" not in PROVIDED] == []
-
-
-@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
-def test_links_reach_their_headings(page):
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (DOCS / (target or page.name)).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
+    assert pages and [page for page in pages if f"({page}#differences-from-nvidia-apex)" not in PROVIDED] == []

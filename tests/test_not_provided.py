@@ -14,7 +14,7 @@ CASES = [pytest.param(n.replace("*", "x"), omission, id=n) for omission in OMISS
 
 
 def test_the_docs_have_the_same_table():
-    section = (ROOT / "docs" / "modules.md").read_text().partition("## Not provided")[2]
+    section = (ROOT / "docs" / "reference" / "modules.md").read_text().partition("## Not provided")[2]
     table = next(paragraph for paragraph in section.split("\n\n") if paragraph.startswith("|"))
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
     assert rows == [[", ".join(f"`{name}`" for name in names.split()), *rest] for names, *rest in OMISSIONS]

@@ -117,7 +117,7 @@ def bfloat16_run():
 def load_distributed_checkpoint(folder, model, optimizer):
     saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
     state = saved["optimizer"]["state"]
-    for group in saved["optimizer"]["param_groups"]:  # the upgrade step of docs/optimizers.md
+    for group in saved["optimizer"]["param_groups"]:  # the upgrade step of docs/reference/optimizers.md
         group["master_params"] = [state.get(name, {}).pop("master_param", None) for name in group["params"]]
     dcp.load(saved, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])

@@ -1,4 +1,4 @@
-"""Draws the charts of docs/benchmarks.md: python -m benchmarks.tools.charts FOLDER
+"""Draws the charts of docs/reference/benchmarks.md: python -m benchmarks.tools.charts FOLDER
 
 FOLDER receives an image for each that it holds of speed.json, steps.json and widths.json, as `make bench` leaves them,
 and of float8.json and optimizers.json, from benchmarks.training.float8_training and optimizer_training.

@@ -1,4 +1,4 @@
-"""An optimized model and optimizer under transformers' Trainer and under Lightning 2, as docs/trainers.md has them."""
+"""An optimized model and optimizer under transformers' Trainer and Lightning 2, as docs/guide/trainers.md has them."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Which products gain by 8 bits, and from how many tokens on. docs/benchmarks.md has the measurements."""
+"""Which products gain by 8 bits, and from how many tokens on. docs/reference/benchmarks.md has the measurements."""
 
 import math
 import warnings
