@@ -19,6 +19,7 @@ class _Container(nn.Module):
     rnns: Any
 
     def reset_parameters(self) -> None:
+        """Draw the parameters of every layer again."""
         for rnn in self.rnns:
             rnn.reset_parameters()
 

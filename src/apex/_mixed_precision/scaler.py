@@ -61,6 +61,7 @@ class Scaler:
     # None of these waits for the device.
 
     def move_to(self, device: torch.device) -> None:
+        """Keep the overflow flag on `device`."""
         if self._overflow_buf.device != device:
             self._overflow_buf = _moved(self._overflow_buf, device)
 
@@ -101,6 +102,7 @@ class Scaler:
         return self._scale_view
 
     def warn_if_exhausted(self, scale: float) -> None:
+        """Warn, once, if `scale` is the lowest that there is."""
         if scale <= LOWEST_SCALE and not self._warned:
             self._warned = True
             warnings.warn(

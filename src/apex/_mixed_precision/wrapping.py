@@ -61,6 +61,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The inner optimizer's groups."""
         return self._inner.param_groups
 
     @param_groups.setter
@@ -69,6 +70,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:
+        """The inner optimizer's state."""
         return self._inner.state
 
     @state.setter
@@ -76,15 +78,19 @@ class OptimizerWrapper(torch.optim.Optimizer):
         self._inner.state = state
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Clear the inner optimizer's gradients."""
         self._inner.zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the inner optimizer."""
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state dict."""
         return self._inner.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state dict into the inner optimizer."""
         self._inner.load_state_dict(state_dict)
 
     def __getattr__(self, name: str) -> Any:

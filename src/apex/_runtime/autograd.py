@@ -68,6 +68,7 @@ class GatedFunction(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Call the Function. A class that defines `operation` runs that, with the same arguments."""
         if "operation" in cls.__dict__:
             return cls.operation(*args, **kwargs)
         return super().apply(*args, **kwargs)

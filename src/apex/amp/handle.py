@@ -72,6 +72,7 @@ class NoOpHandle:
     verbose = False
 
     def is_active(self) -> bool:
+        """False."""
         return False
 
     def wrap_optimizer(self, optimizer: Any, num_loss: int = 1) -> OptimWrapper:
@@ -79,6 +80,7 @@ class NoOpHandle:
         return OptimWrapper(optimizer, self, num_loss)
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
+        """A block that gives the loss as it is."""
         return contextlib.nullcontext(loss)
 
     def _disable_casts(self) -> Any:
@@ -100,6 +102,7 @@ class AmpHandle(NoOpHandle):
         self._is_active = True
 
     def is_active(self) -> bool:
+        """Whether this handle casts and scales."""
         return self._is_active
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:

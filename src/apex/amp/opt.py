@@ -34,6 +34,8 @@ class OptimWrapper(OptimizerWrapper):
         return scaled_block(loss, [stash_of(self)], self._loss_scaler[self._losses_seen - 1], None)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step the inner optimizer, and start counting its losses anew."""
+
         def evaluate() -> Any:
             self._losses_seen = 0
             return None if closure is None else closure()

@@ -64,6 +64,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @property
     def loss_scale(self) -> float:
+        """The current loss scale."""
         return self.loss_scaler.loss_scale()
 
     @loss_scale.setter
@@ -172,6 +173,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self._carried, self._is_unscaled = None, False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of the model's parameters. Those in 16 bits get masters."""
         self._groups.check_new(param_group)
         super().add_param_group(param_group)
         self._groups.adopt()

@@ -17,6 +17,7 @@ class _Scaler:
 
     @property
     def loss_scale(self) -> float:
+        """The current scale."""
         return self.cur_scale
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
@@ -35,6 +36,7 @@ class LossScaler(_Scaler):
         self.cur_scale = scale
 
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
+        """False: a static scaler does not look."""
         return False
 
     @staticmethod
@@ -61,6 +63,7 @@ class DynamicLossScaler(_Scaler):
         return gradients.has_nonfinite([x])
 
     def update_scale(self, overflow: bool) -> None:
+        """Shrink the scale after an overflow, but not below 1, or grow it after `scale_window` clean steps."""
         if overflow:
             self.cur_scale, self.last_overflow_iter = max(self.cur_scale / self.scale_factor, 1), self.cur_iter
         elif (self.cur_iter - self.last_overflow_iter) % self.scale_window == 0:

@@ -84,6 +84,7 @@ class FusedDense(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the parameters again, as `nn.Linear` does."""
         _initialise(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -110,6 +111,7 @@ class FusedDenseGeluDense(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the parameters again, as `nn.Linear` does."""
         _initialise(self.weight1, self.bias1)
         _initialise(self.weight2, self.bias2)
 

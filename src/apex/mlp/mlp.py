@@ -70,13 +70,16 @@ class MLP(nn.Module):
     # Looked up by name at each use, since loading, sharding and functional calls replace parameters.
     @property
     def weights(self) -> list[nn.Parameter]:
+        """A new list of each layer's weight."""
         return [getattr(self, f"weight_{i}") for i in range(self.num_layers)]
 
     @property
     def biases(self) -> list[nn.Parameter]:
+        """A new list of each layer's bias, or an empty one."""
         return [getattr(self, f"bias_{i}") for i in range(self.num_layers)] if self.bias else []
 
     def reset_parameters(self) -> None:
+        """Draw weights from N(0, 2 / (inputs + outputs)), and biases from N(0, 1 / outputs)."""
         for weight in self.weights:
             nn.init.normal_(weight, 0.0, math.sqrt(2 / max(1, sum(weight.shape))))
         for bias in self.biases:

@@ -77,6 +77,7 @@ class RotaryEmbedding(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the norms' gains, if there are any, to 1."""
         for weight in self.q_weight, self.k_weight:
             if weight is not None:
                 torch.nn.init.constant_(weight, 0.0 if self.zero_centered else 1.0)

@@ -80,6 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             torch._foreach_zero_(grads)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, after checking its options."""
         if isinstance(param_group, dict):
             check_options(param_group, self._may_maximize)
         super().add_param_group(param_group)
@@ -93,6 +94,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._place_scalars()
 
     def state_dict(self) -> dict[str, Any]:
+        """The groups and the state, with 8-bit moments decoded to bfloat16."""
         with self.register_state_dict_post_hook(lambda _, saved: self._finish_saving(saved), prepend=True):
             return super().state_dict()
 

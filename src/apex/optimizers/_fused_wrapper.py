@@ -73,6 +73,7 @@ class FusedWrapper(OptimizerWrapper):
 
     @property
     def dynamic_loss_scale(self) -> bool:
+        """Whether the loss scale adapts to overflows."""
         return self._scaler.dynamic
 
     @dynamic_loss_scale.setter
@@ -81,6 +82,7 @@ class FusedWrapper(OptimizerWrapper):
 
     @property
     def cur_scale(self) -> float:
+        """The current loss scale."""
         return self._scaler.loss_scale()
 
     @cur_scale.setter
@@ -89,6 +91,7 @@ class FusedWrapper(OptimizerWrapper):
 
     @property
     def last_overflow_iter(self) -> int:
+        """The iteration from which the current run of clean steps is counted."""
         return self.cur_iter - 1 - self._scaler._unskipped
 
     @last_overflow_iter.setter
@@ -97,6 +100,7 @@ class FusedWrapper(OptimizerWrapper):
 
     @property
     def scale_factor(self) -> float:
+        """The factor by which a dynamic scale grows and shrinks."""
         return self._scaler._scale_factor
 
     @scale_factor.setter
@@ -105,6 +109,7 @@ class FusedWrapper(OptimizerWrapper):
 
     @property
     def scale_window(self) -> int:
+        """The number of clean steps after which a dynamic scale grows."""
         return self._scaler._scale_seq_len
 
     @scale_window.setter
@@ -119,6 +124,7 @@ class FusedWrapper(OptimizerWrapper):
     def zero_grad(  # type: ignore[override]
         self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None
     ) -> None:
+        """Clear the model's gradients. `set_to_none` is PyTorch's name for the same option, and wins."""
         self._groups.adopt()
         gradients.clear(self._groups.masters.models, set_grads_to_None if set_to_none is None else set_to_none)
 
@@ -142,6 +148,7 @@ class FusedWrapper(OptimizerWrapper):
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of the model's parameters, which get masters."""
         self._groups.adopt()
         super().add_param_group(param_group)
         if not set(self._groups.masters.models).isdisjoint(self.param_groups[-1]["params"]):

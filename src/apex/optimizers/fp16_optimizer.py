@@ -23,6 +23,7 @@ class FP16_Optimizer(FusedWrapper):
 
     @property
     def fp32_groups_flat(self) -> list[Tensor]:
+        """The masters of each group, as one vector."""
         return [group["params"][0] for group in self.param_groups]
 
     def _make_groups(self, fp16_groups: list[list[Tensor]], masters: Masters) -> FlatGroups:

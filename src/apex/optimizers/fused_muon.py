@@ -87,6 +87,7 @@ class FusedMuon(MuonSteps):
         return self._step(closure, context, grad_scaler)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group. One with `use_muon=False` gets AdamW's defaults."""
         if isinstance(param_group, dict) and not uses_muon(param_group):
             param_group.update(ADAMW | param_group)
         super().add_param_group(param_group)

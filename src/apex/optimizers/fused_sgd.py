@@ -67,6 +67,7 @@ class FusedSGD(FusedOptimizer):
 
 
 def add_updates(step: Step, scale: Scalar, wd_after_momentum: bool) -> None:
+    """Add SGD's passes to a step's plan, with the gradients multiplied by `scale`."""
     # The host must know if a first step happened.
     if step.skip is not None and any(batch.label for batch in step.batches) and step.skip.item():
         step.plan.cancel()

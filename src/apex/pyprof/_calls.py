@@ -62,14 +62,17 @@ class TensorSpec:
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return itemsize(self.dtype)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.numel * self.itemsize
 
 
@@ -95,6 +98,7 @@ class Call:
 
     @functools.cached_property
     def described_arguments(self) -> str:
+        """A description of each argument, as the text of one list."""
         named = [*(("", value) for value in self.args), *self.keywords.items()]
         return ascii([_describe(name, value) for name, value in named])
 

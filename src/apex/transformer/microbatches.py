@@ -14,9 +14,11 @@ class NumMicroBatchesCalculator(abc.ABC):
     micro_batch_size: int
 
     def get(self) -> int:
+        """The number of microbatches in a step."""
         return self.num_micro_batches
 
     def get_current_global_batch_size(self) -> int:
+        """The number of samples in a step, over all replicas."""
         return self.current_global_batch_size
 
     @abc.abstractmethod
@@ -61,6 +63,7 @@ class RampupBatchsizeNumMicroBatches(NumMicroBatchesCalculator):
         self.update(0, False)
 
     def update(self, consumed_samples: int, consistency_check: bool) -> None:
+        """Set the batch size that is due after `consumed_samples`."""
         size = self.global_batch_size
         if consumed_samples < self.ramup_samples:
             steps = int(consumed_samples * self._increments // self.ramup_samples)

@@ -60,6 +60,7 @@ class GroupNorm(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0."""
         if self.weight is not None:
             torch.nn.init.ones_(self.weight)
         if self.bias is not None:

@@ -128,6 +128,7 @@ class FusedAdamSWA(FusedOptimizer):
             copy.grad = None if drops or copy.grad is None else copy.grad.detach().zero_()
 
     def add_param_group(self, param_group: Group) -> None:
+        """Raises after construction, since there is only one group."""
         if self.param_groups:
             raise ValueError("FusedAdamSWA has one group. Give its constructor all the parameters.")
         super().add_param_group(param_group)

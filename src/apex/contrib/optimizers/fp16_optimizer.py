@@ -27,6 +27,7 @@ class FP16_Optimizer(FusedWrapper):
 
     @property
     def fp32_groups(self) -> list[list[Tensor]]:
+        """The masters of each group."""
         return [list(group["params"]) for group in self.param_groups]
 
     def _make_groups(self, fp16_groups: list[list[Tensor]], masters: Masters) -> MasteredGroups:

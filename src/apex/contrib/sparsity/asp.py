@@ -74,6 +74,7 @@ class ASP:
 
     @classmethod
     def already_init_asp_model(cls) -> bool:
+        """Whether ASP holds a model."""
         return cls._registration is not None
 
     @classmethod

@@ -47,6 +47,7 @@ class Permutation:
     def set_permutation_saving_params(
         cls, allow_permutation: bool = False, save_permutation_graph: bool = False, permutation_output_dir: str = "."
     ) -> None:
+        """Set whether channels may be permuted, and whether and where the graph is saved as JSON."""
         cls._is_allowed = allow_permutation
         cls._graph_file = Path(permutation_output_dir, GRAPH_FILE) if save_permutation_graph else None
 

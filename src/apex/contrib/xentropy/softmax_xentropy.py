@@ -21,6 +21,7 @@ class SoftmaxCrossEntropyLoss(GatedFunction):
     def operation(
         logits: Tensor, labels: Tensor, smoothing: float = 0.0, padding_idx: int = 0, half_to_float: bool = False
     ) -> Tensor:
+        """What `apply` runs: the loss of each row."""
         return cross_entropy(logits, labels, smoothing, padding_idx)
 
     @staticmethod

@@ -33,6 +33,7 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__(device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        """PyTorch's `step`, skipped on all ranks of the model group if any has overflowed. Collective."""
         if self.is_enabled() and "closure" not in kwargs:  # the base class refuses a closure
             self._check_scale_growth_tracker("step")
             record = self._per_optimizer_states[id(optimizer)]
@@ -46,6 +47,7 @@ class GradScaler(torch.amp.GradScaler):
         return super().step(optimizer, *args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
+        """PyTorch's `update`, by the overflows of the whole model group. Collective without `new_scale`."""
         if self.is_enabled() and new_scale is None and (records := list(self._per_optimizer_states.values())):
             records[0][FLAGS] = self._shared(flag for record in records for flag in record[FLAGS].values())
         super().update(float(new_scale) if isinstance(new_scale, int) else new_scale)

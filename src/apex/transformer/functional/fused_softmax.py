@@ -19,6 +19,7 @@ class ScaledSoftmax(GatedFunction):
 
     @staticmethod
     def operation(inputs: Tensor, scale: Scale) -> Tensor:
+        """What `apply` runs."""
         return scaled_softmax(inputs, None, scale, False)
 
     @staticmethod
@@ -35,6 +36,7 @@ class ScaledUpperTriangMaskedSoftmax(GatedFunction):
 
     @staticmethod
     def operation(inputs: Tensor, scale: Scale) -> Tensor:
+        """What `apply` runs."""
         return scaled_softmax(inputs, None, scale, True)
 
     @staticmethod
@@ -51,6 +53,7 @@ class ScaledMaskedSoftmax(GatedFunction):
 
     @staticmethod
     def operation(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
+        """What `apply` runs."""
         return scaled_softmax(inputs, mask, scale, False)
 
     @staticmethod
@@ -133,10 +136,12 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         return (b * np if self._is_causal() else sq) % self.get_batch_per_block(sq, sk, b, np) == 0
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
+        """The fused path, whatever `is_kernel_available` says."""
         softmax = scaled_upper_triang_masked_softmax if self._is_causal() else scaled_masked_softmax
         return softmax(input, mask, 1.0 if self.scale is None else self.scale)
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
+        """The unfused path, which masks with `mask_func`."""
         widened = self.input_in_float16 and self.softmax_in_fp32
         scores = input.float() if widened else input
         if self.scale is not None:
@@ -181,4 +186,5 @@ class GenericFusedScaleMaskSoftmax(FusedScaleMaskSoftmax):
         super().__init__(input_in_fp16, input_in_bf16, AttnMaskType.padding, fusion, mask_func, softmax_in_fp32, scale)
 
     def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
+        """Whether fusion is on. The shape plays no part."""
         return bool(self.scaled_masked_softmax_fusion)

@@ -25,6 +25,7 @@ class FutureTensor:
         self.tensor, self.waitfunc = tensor, waitfunc
 
     def get(self) -> Tensor:
+        """The tensor, once it has arrived."""
         if self.waitfunc is not None:
             self.waitfunc()
             self.waitfunc = None

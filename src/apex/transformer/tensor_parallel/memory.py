@@ -16,12 +16,15 @@ class MemoryBuffer:
         self._used = 0
 
     def reset(self) -> None:
+        """Make the whole buffer free again."""
         self._used = 0
 
     def is_in_use(self) -> bool:
+        """Whether any of it has been handed out since the last `reset`."""
         return self._used > 0
 
     def numel_in_use(self) -> int:
+        """The number of elements handed out since the last `reset`."""
         return self._used
 
     def add(self, tensor: Tensor) -> Tensor:
@@ -50,6 +53,7 @@ class RingMemBuffer:
         self._next = 0
 
     def get_next_buffer(self) -> MemoryBuffer:
+        """The next buffer in turn. Raises if that is still in use."""
         buffer = self.buffers[self._next]
         if buffer.is_in_use():
             raise AssertionError(f"buffer {buffer.name!r} is still in use. Reset it first.")

@@ -35,13 +35,16 @@ class CudaRNGStatesTracker:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all streams and their seeds."""
         self.states_: dict[str, Tensor] = {}
         self.seeds_: set[int] = set()
 
     def get_states(self) -> dict[str, Tensor]:
+        """The generator state of each stream, by name."""
         return dict(self.states_)
 
     def set_states(self, states: Mapping[str, Tensor]) -> None:
+        """Restore what `get_states` returned."""
         self.states_ = dict(states)
 
     def add(self, name: str, seed: int) -> None:

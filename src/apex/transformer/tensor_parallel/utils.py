@@ -21,9 +21,11 @@ class VocabUtility:
     def vocab_range_from_per_partition_vocab_size(
         per_partition_vocab_size: int, rank: int, world_size: int
     ) -> tuple[int, int]:
+        """The first id of `rank`'s share, and one past its last."""
         return rank * per_partition_vocab_size, (rank + 1) * per_partition_vocab_size
 
     @staticmethod
     def vocab_range_from_global_vocab_size(global_vocab_size: int, rank: int, world_size: int) -> tuple[int, int]:
+        """The same range, from a vocabulary that `world_size` divides."""
         size = share_of("the vocabulary size", global_vocab_size, world_size)
         return VocabUtility.vocab_range_from_per_partition_vocab_size(size, rank, world_size)

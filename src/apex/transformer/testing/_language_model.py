@@ -34,9 +34,11 @@ class Config:
         return weight.normal_(0.0, 0.02, generator=generator)
 
     def sharding(self, name: str) -> dict[str, Any]:
+        """The keywords that give a parallel layer its share of the initial weight `name`."""
         return {"init_method": lambda weight: self.initial(name, weight), "use_cpu_initialization": True}
 
     def norm(self) -> FusedLayerNorm:
+        """A new layer norm of the model's width."""
         return FusedLayerNorm(self.hidden_size, sequence_parallel_enabled=self.sequence_parallel)
 
 
@@ -106,6 +108,7 @@ class LanguageModel(nn.Module):
         self._received: Any = None
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        """Take the activation that the previous stage has sent, for the next `forward`."""
         (self._received,) = tensors
 
     def _table(self, name: str, rows: int) -> nn.Parameter:

@@ -18,9 +18,11 @@ class DistributedTestBase(SpawningTestCase):
 
     @property
     def world_size(self) -> int:
+        """The number of GPUs, up to 4."""
         return min(torch.cuda.device_count(), 4)
 
     def setUp(self) -> None:
+        """Start the processes, or skip the test if its backend or its GPUs are missing."""
         backend, gpus = self.DISTRIBUTED_BACKEND, torch.cuda.device_count()
         if not dist.is_backend_available(backend):
             self.skipTest(f"this PyTorch has no {backend} backend")
@@ -29,6 +31,7 @@ class DistributedTestBase(SpawningTestCase):
         super().setUp()
 
     def run_test(self, test_name: str, parent_pipe: Any) -> None:
+        """In each process: choose its GPU, join the default group and run the test."""
         if gpus := torch.cuda.device_count():
             torch.cuda.set_device(self.rank % gpus)
         store = dist.FileStore(self.file_name, self.world_size)
