@@ -32,13 +32,12 @@ def linear_cross_entropy(
 
     `input` is (..., features) and `target` is (...). The loss is float32, or float64 for such input.
 
-    Args:
-        logit_scale: multiplies the logits.
-        soft_cap: then makes them `soft_cap * tanh(logits / soft_cap)`.
-        z_loss: adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
-        return_z_loss: returns (loss, the z-loss within it). The second has no gradient.
-        process_group: its ranks hold consecutive rows of the head, and the same `input`, `target` and `weight`.
-        skip_ignored: False computes ignored rows too on a GPU, so that the host need not wait for their number.
+    - `logit_scale`: multiplies the logits.
+    - `soft_cap`: then makes them `soft_cap * tanh(logits / soft_cap)`.
+    - `z_loss`: adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
+    - `return_z_loss`: returns (loss, the z-loss within it). The second has no gradient.
+    - `process_group`: its ranks hold consecutive rows of the head, and the same `input`, `target` and `weight`.
+    - `skip_ignored`: False computes ignored rows too on a GPU, so that the host need not wait for their number.
     """
     _check_reduction(reduction)
     tensors = (input, linear_weight, linear_bias, target, weight)
