@@ -21,10 +21,14 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     assert [name for name in runpy.run_path(str(script)) if not name.startswith("__")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md"])
+def test_links_into_the_manual_reach_their_headings(page):
+    """`make docs` checks those within it."""
+    links = re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", (ROOT / page).read_text())
+    assert links and [target for target, _ in links if not (ROOT / target).exists()] == []
+    for target, anchor in (link for link in links if link[1]):
+        headings = re.findall(r"^#+ (.*)", (ROOT / target).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
 
 
 def test_the_example_in_optimizes_docstring():
