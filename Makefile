@@ -19,7 +19,7 @@ MODELS := llama-1b llama-8b-quarter qwen3-0.6b gpt2 bert-large
 RECIPES := apex apex+fp8 apex+blocks bf16+blocks bf16+compile bf16+ao+blocks
 MORE_BENCHMARKS := ops.batch_norm_shapes ops.optimizer_lists ops.compiled ops.layers ops.nn_float8 ops.nn_head ops.nn_mlps ops.nn_norms ops.nn_rotary ops.bfloat16_steps ops.muon ops.rnn ops.first_step training.step_overhead
 
-.PHONY: demo test test-nccl test-clients lint bench bench-clients
+.PHONY: demo test test-nccl test-clients lint docs bench bench-clients
 
 demo: $(STAMPS)/demo
 	$(PYTHON) examples/train_gpt.py $(ARGS)
@@ -42,6 +42,10 @@ lint: $(STAMPS)/lint
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()"
 
+# The manual, in build/site. Any warning fails it.
+docs: $(STAMPS)/docs
+	$(PYTHON) -m mkdocs build
+
 # A script that exits with 1 has missed a target or lost to a peer, and the others still run.
 bench: $(STAMPS)/bench
 	mkdir -p $(RESULTS)
@@ -63,7 +67,7 @@ bench-clients: $(STAMPS)/demo $(CLIENTS)/megatron.done $(CLIENTS)/transformers.d
 .venv/bin/python:
 	python3 -m venv .venv
 
-$(STAMPS)/demo $(STAMPS)/test $(STAMPS)/lint: pyproject.toml constraints.txt | $(VENV)
+$(STAMPS)/demo $(STAMPS)/test $(STAMPS)/lint $(STAMPS)/docs: pyproject.toml constraints.txt | $(VENV)
 	$(PYTHON) -m pip install $(PINS) -e ".[$(@F)]"
 	mkdir -p $(STAMPS) && touch $@
 
