@@ -496,6 +496,22 @@ def test_a_bad_checkpoint_changes_nothing(one_rank, change, message):
     torch.testing.assert_close(optimizer.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_adam_continues_from_its_checkpoint(one_rank, dtype):
+    model = Branches().to(dtype)
+    train(model, optimizer := sharded(model), steps=range(2))
+    params = list(copy.deepcopy(model).parameters())
+    plain = optimizers.FusedAdam([{"params": params[:4]}, {"params": params[4:]}], master_weights=True)
+    plain.load_state_dict(optimizer.state_dict())
+    optimizer.zero_grad()
+    for p in (*params, *model.parameters()):
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    plain.step()
+    masters = [master for group in plain.param_groups_master for master in group["params"]]
+    torch.testing.assert_close(masters, [optimizer.state_dict()["state"][i]["param"] for i in range(len(params))])
+
+
 def test_the_first_checkpoint_format_resumes(one_rank):
     saved, model = torch.load(ROOT / "tests/data/sharded_optimizers-1.pt", weights_only=True)["adam"], Branches()
     optimizer = sharded(model, lr=1.0)

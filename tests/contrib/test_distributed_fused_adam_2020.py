@@ -10,6 +10,8 @@ from apex.contrib.optimizers import distributed_fused_adam
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.contrib.optimizers.distributed_fused_adam_v2 import DistributedFusedAdamV2 as V2
 from apex.contrib.optimizers.distributed_fused_adam_v3 import DistributedFusedAdamV3 as V3
+from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
+from apex.optimizers import FusedAdam
 from support import ROOT, assert_close
 from support.data_parallel import Branches, loss_of, weights_of
 from support.optimizers import Declaration, Reference, adam_2019_update, are_equal
@@ -109,6 +111,16 @@ def test_the_first_checkpoint_format_resumes(one_rank):
     model.load_state_dict(saved["model"])
     for pair in zip(train(model, optimizer, range(3, 5)), one_process(1, {}, range(5))[0]):
         assert_close(*pair, roundings=2)
+
+
+def test_neither_lamb_nor_a_plain_optimizer_takes_its_checkpoint(one_rank):
+    adam, lamb = made(Branches()), DistributedFusedLAMB(Branches().parameters())
+    made(Branches(), V3).load_state_dict(adam.state_dict())
+    for source, target in ((adam, lamb), (lamb, adam)):
+        with pytest.raises(ValueError, match="the checkpoint is of a sharded"):
+            target.load_state_dict(source.state_dict())
+    with pytest.raises(ValueError, match="One rank's share"):
+        FusedAdam(Branches().parameters()).load_state_dict(adam.state_dict())
 
 
 def test_misuse_is_named(one_rank):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._mixed_precision.checkpoints import MASTER, MASTERS, check_sizes, split_masters
+from apex._mixed_precision.checkpoints import MASTER, MASTERS, check_sizes, split_masters, without
 from apex._mixed_precision.masters import Masters
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._storage import Storage
@@ -34,7 +34,12 @@ def finish_saving(saved: dict[str, Any], storage: Storage, masters: Masters, cap
 @torch.no_grad()
 def read(optimizer: Any, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
     """Put each parameter's checked state into `states`, and return the rest. The optimizer is not changed."""
-    saved, masters = split_masters(saved, optimizer.param_groups)
+    if "param_groups" not in saved or "state" not in saved:
+        raise ValueError(
+            f"this is no checkpoint of {type(optimizer).__name__}: it has {list(saved)[:5]}, and not state and "
+            "param_groups. One rank's share of a sharded optimizer loads only into that class."
+        )
+    saved, masters = split_masters(_from_sharded_adam(saved), optimizer.param_groups)
     groups = read_groups(saved["param_groups"], optimizer.param_groups, optimizer.defaults, optimizer._may_maximize)
     storage, others = optimizer._storage, saved["state"]
     for group, own, its_masters in zip(groups, optimizer.param_groups, masters):
@@ -48,6 +53,18 @@ def read(optimizer: Any, saved: dict[str, Any], states: dict[Tensor, dict[str, A
         optimizer._read_group(group, found)
         states.update(found)
     return {"state": others, "param_groups": groups}
+
+
+def _from_sharded_adam(saved: dict[str, Any]) -> dict[str, Any]:
+    """DistributedFusedAdam has one count for all groups, and its own name for masters. Others stay as they are."""
+    if saved.get("format") != 2 or "step" not in saved["state"]:
+        return saved
+    states = {
+        key: {**without(entry, "param"), **({MASTER: entry["param"]} if entry["param"].dtype == torch.float32 else {})}
+        for key, entry in without(saved["state"], "step").items()
+    }
+    groups = [{**group, "step": saved["state"]["step"]} for group in saved["param_groups"]]
+    return {"state": states, "param_groups": groups}
 
 
 def read_groups(

@@ -51,7 +51,8 @@ def chunks_of(batches: list[Batch], replicas: Any, tensor_group: Any, known: dic
     """Ranks that share matrices make the same chunks. `known` keeps what they have told each other."""
     found: list[tuple[Batch, dict[Any, list[int]]]] = []
     for batch in batches:
-        found.append((batch, alike := {}))
+        alike: dict[Any, list[int]] = {}
+        found.append((batch, alike))
         is_stacked, (_, weights, _, copies) = bool(batch.group.get("stacked")), batch.lists.columns
         for position, (p, local) in enumerate(zip(batch.params, weights)):
             holders = holders_of(p, copies and copies[position], is_stacked, replicas, tensor_group)

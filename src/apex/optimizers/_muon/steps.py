@@ -12,7 +12,7 @@ from apex.optimizers._options import Group
 from apex.optimizers._step import Step
 from apex.optimizers._storage import Storage, chosen_storage
 
-ADAMW = {"betas": (0.9, 0.95), "eps": 1e-8, "bias_correction": True}
+ADAMW: Group = {"betas": (0.9, 0.95), "eps": 1e-8, "bias_correction": True}
 
 
 def uses_muon(group: Group) -> bool:

@@ -23,6 +23,8 @@ class Adam2020(AfterBackwardOptimizer):
     `overlap_reductions` on, other than `compute_L2_grad_norm` and `predivide`.
     """
 
+    _rule = "Adam"
+
     def __init__(
         self,
         params: Params,

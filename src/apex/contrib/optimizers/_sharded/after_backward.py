@@ -31,6 +31,8 @@ _FORMAT = 1
 class AfterBackwardOptimizer(ShardedOptimizer):
     """Float32 masters and two moments, split over all ranks. A norm that is not finite sets `_overflow_buf`."""
 
+    _rule = "LAMB"  # which a checkpoint that names none is of
+
     def __init__(self, params: Params, defaults: Group, averages: bool) -> None:
         require_process_group(type(self).__name__)
         self._averages = averages
@@ -63,6 +65,7 @@ class AfterBackwardOptimizer(ShardedOptimizer):
         groups = [{**group, "params": list(range(len(group["params"])))} for group in self.param_groups]
         # As in a module's state dict, this is saved with it and adds no key.
         saved._metadata = {"format": _FORMAT, "rank": (self._grid.shard, self._grid.size), "param_groups": groups}
+        saved._metadata["rule"] = self._rule
         return saved
 
     @torch.no_grad()
@@ -73,6 +76,8 @@ class AfterBackwardOptimizer(ShardedOptimizer):
             raise ValueError(f"this is not a checkpoint of {type(self).__name__}: it lacks {missing}.")
         if about.get("format", _FORMAT) != _FORMAT:
             raise ValueError(f"the checkpoint has format {about['format']!r}, but only format {_FORMAT} can be read.")
+        if about and (rule := about.get("rule", AfterBackwardOptimizer._rule)) != self._rule:
+            raise ValueError(f"the checkpoint is of a sharded {rule}, but {type(self).__name__} runs {self._rule}.")
         if tuple(about.get("rank", here)) != here:
             raise ValueError(
                 "the checkpoint is of rank {} of {}, but this is rank {} of {}.".format(*about["rank"], *here)
