@@ -115,6 +115,58 @@ def test_each_ranks_checkpoint_resumes_exactly_and_fits_no_other(one_rank):
         optimizer.load_state_dict(saved)
 
 
+def two_layers(frozen=(), layout=torch.contiguous_format):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(8, 8, 2), nn.Conv2d(8, 8, 2)).to(memory_format=layout)
+    for index in frozen:
+        model[index].requires_grad_(False)
+    return model, sharded(model.parameters())
+
+
+def step_once(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.linspace(-1, 1, 72).view(1, 8, 3, 3)).square().mean().backward()
+    optimizer.step()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize(("at_first", "at_last"), [([0], []), ([1], []), ([], [0])])
+def test_a_run_that_froze_or_unfroze_a_layer_resumes_exactly(one_rank, at_first, at_last):
+    (model, optimizer), (other, fresh) = two_layers(at_first), two_layers(at_last)
+    step_once(model, optimizer)
+    for index, layer in enumerate(model):
+        layer.requires_grad_(index not in at_last)
+    step_once(model, optimizer)
+    fresh.load_state_dict(optimizer.state_dict())
+    other.load_state_dict(model.state_dict())
+    assert are_equal(step_once(other, fresh), step_once(model, optimizer))
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "message"),
+    [
+        ({"frozen": [0]}, {"frozen": [1]}, "parameter 0 of group 0 was frozen"),
+        ({}, {"layout": torch.channels_last}, "parameter 0 of group 0 .* memory format"),
+    ],
+)
+def test_a_share_of_the_same_size_but_of_other_elements_is_refused_without_a_trace(one_rank, saver, loader, message):
+    (model, optimizer), untouched = two_layers(**loader), two_layers(**loader)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(two_layers(**saver)[1].state_dict())
+    for each in (model, untouched[0]):
+        nn.init.ones_(each[0].bias)  # which counts only while there are no masters
+    assert are_equal(step_once(model, optimizer), step_once(*untouched))
+
+
+def test_buckets_that_exist_in_another_order_refuse_a_share(one_rank):
+    (model, optimizer), (other, used) = two_layers([1]), two_layers()
+    step_once(model, optimizer)
+    step_once(other, used)
+    model.requires_grad_(True)
+    with pytest.raises(ValueError, match="before the first step"):
+        used.load_state_dict(optimizer.state_dict())
+
+
 def test_the_first_checkpoint_format_resumes(one_rank):
     saved = torch.load(ROOT / "tests/data/sharded_optimizers-1.pt", weights_only=True)["lamb"]
     model, whole = Branches(), Branches()

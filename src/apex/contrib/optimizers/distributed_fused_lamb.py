@@ -32,6 +32,8 @@ class DistributedFusedLAMB(AfterBackwardOptimizer):
     `overlap_reductions` on, other than `clip_after_ar`, are hints without effect.
     """
 
+    _rule = "LAMB"
+
     def __init__(
         self,
         params: Params,

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,19 +19,18 @@ from apex.contrib.optimizers._sharded.bucket import Dtypes, StateBucket
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.grid import Grid
 from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
+from apex.contrib.optimizers._sharded.share_checkpoint import FORMAT, NAMES, check_fit, checked_metadata, layout_of
 from apex.optimizers._base import Params
 from apex.optimizers._checkpoint import read_groups
 from apex.optimizers._options import Group
 
-_NAMES = ("fp32_p", "fp32_m", "fp32_v")
 _BUCKET_ELEMENTS = 2**25  # decides the order of elements in a checkpoint, so it must not change
-_FORMAT = 1
 
 
 class AfterBackwardOptimizer(ShardedOptimizer):
     """Float32 masters and two moments, split over all ranks. A norm that is not finite sets `_overflow_buf`."""
 
-    _rule = "LAMB"  # which a checkpoint that names none is of
+    _rule: str  # its name in a checkpoint
 
     def __init__(self, params: Params, defaults: Group, averages: bool) -> None:
         require_process_group(type(self).__name__)
@@ -58,41 +57,29 @@ class AfterBackwardOptimizer(ShardedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of a run with as many ranks."""
         # Parameters without a place get none by this, so weights that are loaded afterwards still count.
-        unplaced = [bucket for arguments in self._placements() for bucket in self._new_buckets(*arguments)]
+        unplaced = self._future_buckets()
         saved: Any = collections.OrderedDict(step=self._step.clone())
-        for name, *shards in zip(_NAMES, *self._shards, *map(_first_shards, unplaced)):
+        for name, *shards in zip(NAMES, *self._shards, *map(_first_shards, unplaced)):
             saved[name] = torch.cat([self._step[:0].to(self.device, torch.float32), *shards])
         groups = [{**group, "params": list(range(len(group["params"])))} for group in self.param_groups]
         # As in a module's state dict, this is saved with it and adds no key.
-        saved._metadata = {"format": _FORMAT, "rank": (self._grid.shard, self._grid.size), "param_groups": groups}
-        saved._metadata["rule"] = self._rule
+        saved._metadata = {"format": FORMAT, "rank": (self._grid.shard, self._grid.size), "param_groups": groups}
+        saved._metadata |= {"rule": self._rule, "layout": layout_of([*self._buckets, *unplaced])}
         return saved
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned on this rank. Load the model as well."""
-        about, here = getattr(state_dict, "_metadata", {}), (self._grid.shard, self._grid.size)
-        if missing := [name for name in ("step", *_NAMES) if name not in state_dict]:
-            raise ValueError(f"this is not a checkpoint of {type(self).__name__}: it lacks {missing}.")
-        if about.get("format", _FORMAT) != _FORMAT:
-            raise ValueError(f"the checkpoint has format {about['format']!r}, but only format {_FORMAT} can be read.")
-        if about and (rule := about.get("rule", AfterBackwardOptimizer._rule)) != self._rule:
-            raise ValueError(f"the checkpoint is of a sharded {rule}, but {type(self).__name__} runs {self._rule}.")
-        if tuple(about.get("rank", here)) != here:
-            raise ValueError(
-                "the checkpoint is of rank {} of {}, but this is rank {} of {}.".format(*about["rank"], *here)
-            )
+        about = checked_metadata(state_dict, type(self).__name__, self._rule, (self._grid.shard, self._grid.size))
         groups = read_groups(about["param_groups"], self.param_groups, self.defaults) if about else []
-        self._init_trainable()
+        # A run that unfroze or added parameters on its way has other buckets than a new one would make.
+        at = {place: p for p, place in self._places.items()}
+        together = [[at[entry[:2]] for entry in bucket if entry[:2] in at] for bucket in about.get("layout", ())]
+        check_fit(state_dict, about.get("layout"), [*self._buckets, *self._future_buckets(together)])
+        self._init_trainable(together)
         sizes = [bucket.shard_size for bucket in self._buckets]
-        for name in _NAMES:
-            if state_dict[name].shape != (sum(sizes),):
-                raise ValueError(
-                    f"{name} has shape {tuple(state_dict[name].shape)} in the checkpoint, but this rank holds "
-                    f"{sum(sizes)} elements. It is of another model or number of ranks, or NVIDIA Apex wrote it."
-                )
         self._step.fill_(int(state_dict["step"]))
-        for name, *shards in zip(_NAMES, *self._shards):
+        for name, *shards in zip(NAMES, *self._shards):
             for shard, values in zip(shards, state_dict[name].split(sizes)):
                 shard.copy_(values)
         for own, group in zip(self.param_groups, groups):
@@ -114,12 +101,19 @@ class AfterBackwardOptimizer(ShardedOptimizer):
     def _set_up(self) -> dict[str, object]:
         return {"whether gradients are averaged": self._averages} | super()._set_up()
 
-    def _placements(self) -> list[tuple[list[Tensor], Dtypes, float]]:
-        alike = grouped(self._trainable_unplaced(), lambda p: p.dtype)
-        return [(params, (torch.float32, params[0].dtype, params[0].dtype), _BUCKET_ELEMENTS) for params in alike]
+    def _placements(self, together: Sequence[list[Tensor]]) -> list[tuple[list[Tensor], Dtypes, float]]:
+        """For these sets of parameters, and then for the other trainable ones."""
+        taken = {p for params in together for p in params}
+        others = grouped((p for p in self._trainable_unplaced() if p not in taken), lambda p: p.dtype)
+        sets = filter(None, [*together, *others])
+        return [(params, (torch.float32, params[0].dtype, params[0].dtype), _BUCKET_ELEMENTS) for params in sets]
 
-    def _init_trainable(self) -> None:
-        for arguments in self._placements():
+    def _future_buckets(self, together: Sequence[list[Tensor]] = ()) -> list[StateBucket]:
+        """Those that `_init_trainable` would add."""
+        return [bucket for arguments in self._placements(together) for bucket in self._new_buckets(*arguments)]
+
+    def _init_trainable(self, together: Sequence[list[Tensor]] = ()) -> None:
+        for arguments in self._placements(together):
             self._place(*arguments)
 
     def _init_state(self, bucket: StateBucket) -> tuple[Gradients, list[Tensor]]:
