@@ -80,6 +80,27 @@ def test_ranks_equal_one_process_and_skip_together(ranks):
                 assert norms == [None] * STEPS
 
 
+def under_a_grad_scaler(rank):
+    model, scaler = Branches().to(the_device()), torch.amp.GradScaler(the_device().type, 64.0)
+    optimizer = Declaration(V3, adam_2019_update, {"max_grad_norm": 0.1}).make(model.parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, rank, step) * (math.inf if step == OVERFLOWS[rank] else 1)).backward()
+        if step % 2:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    return weights_of(model), scaler.get_scale()
+
+
+def test_under_a_grad_scaler_one_ranks_overflow_is_skipped_by_all():
+    wanted, _ = one_process(2, {"max_grad_norm": 0.1}, sorted(set(range(STEPS)).difference(OVERFLOWS)))
+    for weights, scale in on_ranks(2, under_a_grad_scaler):
+        assert scale == 16
+        for pair in zip(weights, wanted):
+            assert_close(*pair, roundings=2)
+
+
 def train(model, optimizer, steps):
     for step in steps:
         optimizer.zero_grad()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._mixed_precision import grad_scaler as edge
 from apex._ops import scaling
 from apex._ops.clipping import clipped_factor
 from apex._ops.multi_tensor import Columns, Plan, Scalar, TensorLists
@@ -93,19 +92,14 @@ class DistributedFusedLAMB(AfterBackwardOptimizer):
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
         """Update, unless G is not finite, and tell `grad_scaler` which it was."""
         loss = self._begin_step(closure)
-        has_scaler = grad_scaler is not None and grad_scaler.is_enabled()
-        scale, needs_scale = self.global_scale, False
-        if has_scaler and self._global_scale is None and (left := edge.scale_left(grad_scaler, self)) is not None:
-            scale, needs_scale = left, not self._clip_after_ar
-        if needs_scale or not self._is_reduced():
+        left = self._scale_left_by(grad_scaler) if self._global_scale is None else None
+        scale = self.global_scale if left is None else left
+        if (left is not None and not self._clip_after_ar) or not self._is_reduced():
             self._clip_and_reduce(scale)
         factor, limit = 1 / self._on_device(scale), self.defaults["max_grad_norm"]
         if limit and self._clip_after_ar:
             factor = clipped_factor(factor, self._L2_grad_norm, limit)
-        found = {self.device: self._overflow_buf[0].float()}
-        self._update(functools.partial(self._plan_group, factor=factor))
-        if has_scaler:
-            edge.note_unscaled(grad_scaler, self, found)
+        self._update(functools.partial(self._plan_group, factor=factor), grad_scaler)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

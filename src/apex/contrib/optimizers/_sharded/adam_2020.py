@@ -16,11 +16,11 @@ from apex.optimizers._options import Group, check_options
 class Adam2020(AfterBackwardOptimizer):
     """`contrib.optimizers.FusedAdam` on the ranks' gradients, with each rank holding a share of the state.
 
-        g ← g/S · min(1, max_grad_norm / (G/S + 1e-6)),   G = ‖the reduced gradients‖,   S = `global_scale`
+        g ← g/S · min(1, max_grad_norm / (G/S + 1e-6)),   G = ‖the reduced gradients‖,   S = the loss scale
 
-    They are averaged with `predivide`, and summed otherwise. If G is not finite, a step changes nothing. Do not wrap
-    the model for data parallelism. `amp_scale_adjustment` has no effect, nor have the options from
-    `overlap_reductions` on, other than `compute_L2_grad_norm` and `predivide`.
+    They are averaged with `predivide`, and summed otherwise. S is `global_scale`, times a GradScaler's if there is one.
+    If G is not finite, a step changes nothing. Do not wrap the model for data parallelism. `amp_scale_adjustment` has
+    no effect, nor have the options from `overlap_reductions` on, other than `compute_L2_grad_norm` and `predivide`.
     """
 
     _rule = "Adam"
@@ -68,13 +68,16 @@ class Adam2020(AfterBackwardOptimizer):
         self._reduce()
 
     @gate.never_compiled
-    def step(self, closure: Closure = None, skip_overflow_check: bool = False) -> Any:
-        """Update, unless G is not finite, whatever `skip_overflow_check` says. Returns what `closure` returns."""
+    def step(self, closure: Closure = None, skip_overflow_check: bool = False, *, grad_scaler: Any = None) -> Any:
+        """Update, unless G is not finite, whatever `skip_overflow_check` says, and tell `grad_scaler` which it was."""
         loss = self._begin_step(closure)
         if not self._is_reduced():
             self._reduce()
         was_skipped = self._overflow_buf.clone()
-        self._update(functools.partial(self._plan_group, factor=1 / self._on_device(self.global_scale)))
+        scale = self._on_device(self.global_scale)
+        if (left := self._scale_left_by(grad_scaler)) is not None:
+            scale = scale * self._on_device(left)
+        self._update(functools.partial(self._plan_group, factor=1 / scale), grad_scaler)
         self._was_skipped = was_skipped
         return loss
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from apex._distributed.agreement import assert_agreement
 from apex._distributed.buckets import grouped
 from apex._distributed.collectives import require_process_group
+from apex._mixed_precision import grad_scaler as edge
 from apex._ops import scaling
 from apex._ops.multi_tensor import Columns, Plan, Scalar
 from apex._ops.multi_tensor.workspace import ensure_room
@@ -31,6 +32,7 @@ class AfterBackwardOptimizer(ShardedOptimizer):
     """Float32 masters and two moments, split over all ranks. A norm that is not finite sets `_overflow_buf`."""
 
     _rule: str  # its name in a checkpoint
+    _step_supports_amp_scaling = True  # or else a GradScaler would skip the collective step on one rank alone
 
     def __init__(self, params: Params, defaults: Group, averages: bool) -> None:
         require_process_group(type(self).__name__)
@@ -131,6 +133,9 @@ class AfterBackwardOptimizer(ShardedOptimizer):
         grads = self._grads()
         return then == versions(grads) and all(reference() is grad for reference, grad in zip(references, grads))
 
+    def _scale_left_by(self, grad_scaler: Any) -> Tensor | None:
+        return edge.scale_left(grad_scaler, self) if _is_on(grad_scaler) else None
+
     def _on_device(self, value: Scalar) -> Scalar:
         if not isinstance(value, Tensor) or value.is_cpu:
             return float(value)
@@ -154,9 +159,10 @@ class AfterBackwardOptimizer(ShardedOptimizer):
         self._reduced_from = list(map(weakref.ref, self._grads())), versions(self._grads())
 
     @torch.no_grad()
-    def _update(self, rule: Callable[[Group, Columns, Plan], None]) -> None:
+    def _update(self, rule: Callable[[Group, Columns, Plan], None], grad_scaler: Any) -> None:
         """`rule` plans a group's update of (g, p, m, v, copy). The step count has advanced when the plan reaches it."""
         plan, skip = Plan(), self._overflow_buf
+        found = {self.device: skip[0].float()} if _is_on(grad_scaler) else None
         plan.then(self._step.add_, 1 - skip)
         trainable = list(map(self._trainable_slots, self._buckets))
         new = [bucket.new_shard(bucket.wire_dtype) for bucket in self._buckets]
@@ -174,6 +180,12 @@ class AfterBackwardOptimizer(ShardedOptimizer):
                 self._start_gather(number, out, [slot for chosen in slots.values() for slot in chosen], skip)
         self.param_sync()
         self._reduced_from = None
+        if found is not None:
+            edge.note_unscaled(grad_scaler, self, found)
+
+
+def _is_on(grad_scaler: Any) -> bool:
+    return grad_scaler is not None and grad_scaler.is_enabled()
 
 
 def _first_shards(bucket: StateBucket) -> list[Tensor]:
