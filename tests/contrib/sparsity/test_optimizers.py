@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from apex import amp, fp16_utils, optimizers
 from apex.contrib import optimizers as contrib
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.contrib.optimizers.distributed_fused_adam_v2 import DistributedFusedAdamV2
 from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
 from apex.contrib.sparsity import ASP
 from apex.contrib.sparsity.permutation_lib import Permutation
@@ -229,6 +230,7 @@ def test_masking_does_not_wait_for_the_gpu(gpu):
 SHARDED = {
     "Adam": (lambda p: DistributedFusedAdam(p, lr=0.01), PLAIN["FusedAdam"]),
     "overlapping": (lambda p: DistributedFusedAdam(p, lr=0.01, overlap_param_sync=True), PLAIN["FusedAdam"]),
+    "V2": (lambda p: DistributedFusedAdamV2(p, lr=0.01), lambda p: contrib.FusedAdam(p, 0.01)),
     "LAMB": (
         lambda p: DistributedFusedLAMB(p, lr=0.01),
         lambda p: optimizers.FusedLAMB(p, 0.01, eps=1e-8, weight_decay=0.0, max_grad_norm=1e9),
