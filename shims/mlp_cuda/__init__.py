@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.dense import backward_by_hand, forward_by_hand
+from apex._runtime.precision import autocast_off
 from apex.mlp._codes import coded_stack
 
 __all__ = ["backward", "forward"]
@@ -15,7 +16,8 @@ def forward(bias: int, activation: int, inputs: Sequence[Tensor], /) -> list[Ten
     """The output, and those of the other layers in one vector."""
     stack = coded_stack(bias, activation, inputs[1:])
     y, *hidden = forward_by_hand(inputs[0], stack)[: len(stack.weights)]
-    return [y, torch.cat([h.flatten() for h in hidden]) if hidden else y.new_empty(0)]
+    with autocast_off(y):
+        return [y, torch.cat([h.flatten() for h in hidden]) if hidden else y.new_empty(0)]
 
 
 def backward(

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from apex._runtime.precision import autocast_off
 from apex._runtime.torch_private.shortcuts import flattened, unflattened
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """All elements in one vector, each tensor in row-major order. One contiguous tensor gives a view."""
-    return flattened(tensors) if len(tensors) else torch.empty(0)
+    if not len(tensors):
+        return torch.empty(0)
+    with autocast_off(tensors[0]):
+        return flattened(tensors)
 
 
 def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

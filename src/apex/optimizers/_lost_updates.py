@@ -12,7 +12,7 @@ from torch import Tensor
 from apex._mixed_precision import reports
 from apex._ops.multi_tensor import Scalar, TensorLists
 from apex._runtime.gate import PLAIN_TYPES
-from apex._runtime.precision import HALF_DTYPES
+from apex._runtime.precision import HALF_DTYPES, autocast_off
 from apex._runtime.torch_private import is_plain_eager
 
 _TENSORS, _ELEMENTS = 16, 1024  # of a sample, and of each tensor in it
@@ -95,7 +95,8 @@ def _corner(tensor: Tensor) -> Tensor:
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
+    with autocast_off(tensors[0]):
+        return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _on(device: torch.device, value: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from apex._distributed.buckets import Schedule
 from apex._distributed.collectives import rank_and_world
 from apex._distributed.point_to_point import Transfer
+from apex._runtime.precision import autocast_off
 from apex._runtime.torch_private import is_in_backward
 
 
@@ -121,7 +122,8 @@ class HaloPadder:
             raise RuntimeError(f"half_halo is {half_halo}, but the band is {length} long.")
         edges = y.narrow(dim, 0, half_halo), y.narrow(dim, length - half_halo, half_halo)
         from_left, from_right = _Exchange.apply(self.halo_ex, *edges) if half_halo else edges
-        return torch.cat([from_left, y, from_right], dim)
+        with autocast_off(y):
+            return torch.cat([from_left, y, from_right], dim)
 
     def wait(self) -> None:
         """Returns at once: the copy is ordered on the current stream like any other result."""
