@@ -154,13 +154,25 @@ def test_a_sparse_gradient_changes_nothing():
     assert all(map(torch.equal, train(optimizer, []), before)) and optimizer.param_groups[0]["step"] == 1
 
 
+def test_averages_that_were_cast_since_stop_a_step_before_it_writes():
+    optimizer, untouched = (FusedAdamSWA(*make_lists(), 0.75) for _ in range(2))
+    for each in (optimizer, untouched):
+        train(each, [0])
+    average = optimizer.swa_param_groups[0]["params"][1]
+    average.data = average.data.double()
+    with pytest.raises(ValueError, match=r"swa_params\[1\] has dtype torch.float64"):
+        train(optimizer, [1])
+    average.data = average.data.float()
+    assert all(map(torch.equal, train(optimizer, [1]), train(untouched, [1])))
+
+
 def test_bad_arguments():
     masters, copies, averages = lists = make_lists()
     for message, arguments in {
         "not empty": ([], [], [], 0.9),
         "3, 2 and 3 entries": (masters, copies[1:], averages, 0.9),
         r"compute_params\[0\] has shape": (masters, copies[::-1], averages, 0.9),
-        r"swa_params\[0\] is torch.bfloat16": (masters, copies, copies, 0.9),
+        r"swa_params\[0\] has dtype torch.bfloat16": (masters, copies, copies, 0.9),
         "swa_decay_rate is 2": (*lists, 2),
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -172,6 +184,8 @@ def test_bad_arguments():
             FusedAdamSWA(*lists, 0.9, **{name: True})
     with pytest.raises(ValueError, match="has one group"):
         FusedAdamSWA(*lists, 0.9).add_param_group({"params": [torch.ones(1)]})
+    with pytest.raises(TypeError, match="adam_optimizer is a SGD"):
+        FusedAdamSWA.from_optim(torch.optim.SGD(masters), *lists, 0.9)
     adam = torch.optim.Adam(masters)
     for params in (masters[:1], masters):
         give_gradients(params, 0)

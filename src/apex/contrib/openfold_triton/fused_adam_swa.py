@@ -1,6 +1,7 @@
 """Adam on master weights, with the model's copies and a running average kept up to date."""
 
 import enum
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,8 @@ from apex.optimizers._step import Step
 from apex.optimizers._storage import Storage, chosen_storage
 
 __all__ = ["AdamMathType", "FusedAdamSWA"]
+
+_OF_COPIES, _OF_AVERAGES = ("shape", "device"), ("shape", "device", "dtype")  # what each shares with its master
 
 
 class AdamMathType(enum.IntEnum):
@@ -87,7 +90,10 @@ class FusedAdamSWA(FusedOptimizer):
         if len(adam_optimizer.param_groups) != 1:
             raise ValueError(f"adam_optimizer has {len(adam_optimizer.param_groups)} groups, but it must have one.")
         (group,) = adam_optimizer.param_groups
-        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay", "amsgrad")}
+        names = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+        if not group.keys() >= set(names):
+            raise TypeError(f"adam_optimizer is a {type(adam_optimizer).__name__}, but it must be a torch.optim.Adam.")
+        options = {name: group[name] for name in names}
         mode = AdamMathType.ApexAdamW if group.get("decoupled_weight_decay") else AdamMathType.PyTorchAdam
         optimizer = cls(fp32_params, bf16_params, swa_params, swa_decay_rate, adam_math_mode=mode, **options)
         optimizer.load_state_dict(adam_optimizer.state_dict())
@@ -102,6 +108,7 @@ class FusedAdamSWA(FusedOptimizer):
         loss = None if closure is None else evaluated(closure)
         (group,), (averaged,) = self.param_groups, self.swa_param_groups
         check_options(group)
+        _check_alike("swa_params", averaged["params"], group["params"], _OF_AVERAGES)  # they may have been moved since
         active = {p: c for p, c in zip(group["params"], self.compute_param_groups[0]["params"]) if c.grad is not None}
         rows = Rows(0, {"params": list(active)}, [copy.grad for copy in active.values()], list(active.values()))
         rows.find_state(self.state, self._state_names, self._storage.new)
@@ -163,11 +170,15 @@ def _check_parallel(masters: list[Tensor], copies: list[Tensor], averages: list[
     for index, (master, copy, average) in enumerate(zip(masters, copies, averages)):
         if not all(isinstance(entry, Tensor) for entry in (master, copy, average)):
             raise ValueError(f"entry {index} of one of the lists is no tensor. FusedAdamSWA takes no groups.")
-        for name, tensor in ("compute_params", copy), ("swa_params", average):
-            if (tensor.shape, tensor.device) != (master.shape, master.device):
-                raise ValueError(
-                    f"{name}[{index}] has shape {tuple(tensor.shape)} on {tensor.device}, "
-                    f"but params[{index}] has {tuple(master.shape)} on {master.device}."
-                )
-        if average.dtype != master.dtype:
-            raise ValueError(f"swa_params[{index}] is {average.dtype}, but params[{index}] is {master.dtype}.")
+    _check_alike("compute_params", copies, masters, _OF_COPIES)
+    _check_alike("swa_params", averages, masters, _OF_AVERAGES)
+
+
+def _check_alike(name: str, tensors: list[Tensor], masters: list[Tensor], attributes: tuple[str, ...]) -> None:
+    for attribute in attributes:
+        found, wanted = (list(map(operator.attrgetter(attribute), each)) for each in (tensors, masters))
+        if found != wanted:
+            index = list(map(operator.eq, found, wanted)).index(False)
+            raise ValueError(
+                f"{name}[{index}] has {attribute} {found[index]}, but params[{index}] has {wanted[index]}."
+            )
