@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from apex.contrib.multihead_attn import SelfMultiheadAttn
+from apex.contrib.multihead_attn import EncdecMultiheadAttn, SelfMultiheadAttn
 from support.layers import assert_matches
 
 ROUNDINGS = 10  # norm, projection, probabilities, heads and output, there and back
@@ -121,3 +121,9 @@ def test_bad_input(options, message):
     function = load("fast_self_attn")
     with pytest.raises((RuntimeError, ValueError), match=message):
         call(function, tensors_for(function), **options)
+
+
+def test_cross_attention_without_a_key_does_not_become_self_attention():
+    query, encoded = torch.randn(2, 5, BATCH, WIDTH)
+    with pytest.raises(TypeError, match="key is None"):
+        EncdecMultiheadAttn(WIDTH, HEADS)(query, None, encoded)

@@ -36,9 +36,12 @@ def attention_block(
 ) -> Tensor:
     """attention(query), or with a `norm`, query + dropout(attention(norm(query))). Follows autocast.
 
-    The first projection reads the query, and the last is the output's. Those between read `key`, if there is one.
+    The first projection reads the query, and the last is the output's. Those between read `key`, which only
+    self-attention goes without: its keys and values have no projection together.
     """
     first, *others, last = projections
+    if key is None and any(other.parts > 1 for other in others):
+        raise TypeError("key is None, but keys and values both come from it. Pass the encoder's output.")
     query = _accepted("query", query, last.weight)
     x = query if norm is None else norm(query)
     key = x if key is None else _accepted("key", key, last.weight)
