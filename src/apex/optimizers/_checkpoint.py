@@ -82,6 +82,14 @@ def read_groups(
     return completed
 
 
+def check_state_shape(name: str, key: Any, saved: Tensor, parameter: Tensor) -> None:
+    if saved.shape != parameter.shape:
+        raise ValueError(
+            f"{name} of parameter {key} has shape {tuple(saved.shape)} in the checkpoint, but the parameter "
+            f"has {tuple(parameter.shape)}. The checkpoint is of another model."
+        )
+
+
 def _read_state(
     saved: dict[str, Any], master: Tensor | None, parameter: Tensor, key: Any, names: Sequence[str], storage: Storage
 ) -> dict[str, Any]:
@@ -98,11 +106,7 @@ def _read_state(
         if name == "step":
             state[name] = int(value)
         elif name in names:
-            if value.shape != parameter.shape:
-                raise ValueError(
-                    f"{name} of parameter {key} has shape {tuple(value.shape)} in the checkpoint, but the parameter "
-                    f"has {tuple(parameter.shape)}. The checkpoint is of another model."
-                )
+            check_state_shape(name, key, value, parameter)
         elif isinstance(value, Tensor):
             state[name] = value.to(parameter.device, copy=True)
     state |= storage.loaded_moments(parameter, {name: state[name] for name in names if name in state})

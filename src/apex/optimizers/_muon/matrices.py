@@ -12,8 +12,7 @@ from apex.optimizers._options import Group
 
 # By `adjust_lr_fn`: the factor on the rate, from a matrix's numbers of outputs and inputs.
 RATES: dict[str | None, Callable[[int, int], float]] = {
-    None: lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
-    "original": lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
+    **dict.fromkeys((None, "original"), lambda outputs, inputs: math.sqrt(max(1, outputs / inputs))),
     "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
 _MOST_STEPS = 99

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from apex.contrib.optimizers._sharded.adam_state import NAMES
+from apex.optimizers._checkpoint import check_state_shape
 from apex.optimizers._options import Group
 
 FORMAT = 2  # NVIDIA Apex's number for the same layout
@@ -35,9 +36,5 @@ def states_by_parameter(saved: dict[str, Any], groups: Sequence[Group]) -> dict[
             for name in NAMES:
                 if not isinstance(state.get(name), Tensor):
                     raise ValueError(f"the checkpoint lacks {name!r} for parameter {key}.")
-                if state[name].shape != p.shape:
-                    raise ValueError(
-                        f"{name} of parameter {key} has shape {tuple(state[name].shape)} in the checkpoint, but the "
-                        f"parameter has {tuple(p.shape)}. The checkpoint is of another model."
-                    )
+                check_state_shape(name, key, state[name], p)
     return states
