@@ -18,7 +18,7 @@ def multi_tensor_adam_capturable(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, lr: Scalar, beta1: float, beta2: float, eps: float,
     step: Scalar, mode: int, bias_correction: int, weight_decay: float, inv_scale: Scalar,
 ) -> None:
-    """The same after g ← g·inv_scale, unless the flag is set."""
+    """`multi_tensor_adam` after g ← g·inv_scale, unless the flag is set."""
     lists = TensorLists(unpack(tensor_lists, "g p m v", 5))
     moments = Moments.of((beta1, beta2), step, bool(bias_correction))
     adam(lists, moments, lr, eps, weight_decay, bool(mode), inv_scale, noop_flag)

@@ -40,7 +40,7 @@ def forward_cscale_cbias_relu(inputs: Sequence[Tensor], padding: int, stride: in
 
 @torch.no_grad()
 def backward(inputs: Sequence[Tensor], padding: int, stride: int, /) -> list[Tensor]:
-    """dx, dweight and dbias from x, weight, y and dy. It serves `forward_mask` too."""
+    """dx, dweight and dbias from x, weight, y and dy. It serves `forward_mask` too, if the mask is 0s and 1s."""
     x, weight, y, dy = inputs
     return backward_no_relu([x, weight, _before_relu(y, dy)], padding, stride)
 
