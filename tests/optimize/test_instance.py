@@ -69,6 +69,12 @@ def test_skipping_a_path():
     assert apex.explain(ours).left_alone["blocks.0.mlp"] == "skipped"
 
 
+def test_a_skipped_head_stays_skipped_and_is_not_reported_as_missed():
+    ours = apex.optimize(apex.optimize(Decoder(), skip="head"))
+    loss(ours)
+    assert "head" not in fused(ours) and "head" not in apex.explain(ours).left_alone
+
+
 def test_a_wrong_skip_changes_nothing():
     model = Decoder()
     with pytest.raises(ValueError, match="'norms'"):

@@ -12,7 +12,7 @@ from apex._optimize.float8_rule import USUAL_TOKENS, why_not
 from apex._optimize.layers import shape_of_linear
 from apex._optimize.patterns.graph import Finding
 from apex._optimize.patterns.head import find_heads
-from apex._optimize.program import PATTERNS
+from apex._optimize.program import PATTERNS, SMALL
 from apex._optimize.site import Site, site_of
 
 _OURS = {
@@ -85,6 +85,11 @@ def explanation_of(model: nn.Module) -> Explanation:
                 why = "a head stays in 16 bits" if module in heads else why_not([shape])
                 left.setdefault(path, why or "it has not run outside torch.compile, where only an nn.Linear takes fp8")
         notes.append(f"A layer takes fp8 in calls with enough tokens to gain. {USUAL_TOKENS} are enough for any.")
+    for limit in (SMALL[kind] for kind in {p.device.type for p in model.parameters()} if kind in SMALL and whole):
+        notes.append(
+            f"A call whose tensors have under {limit:,} elements each leaves add_norm, qkv and MLPs without a gate to "
+            "PyTorch's operators, which take less host time."
+        )
     if sites and not heads and any(isinstance(module, nn.Embedding) for module in model.modules()):
         notes.append("No head was found. That takes a linear module with an output for each token.")
     if not sites:

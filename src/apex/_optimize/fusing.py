@@ -36,7 +36,8 @@ def plan_fusing(
         is_traced = bool(kinds) and is_wanted and _can_stand_in(module)
         site = Site(kinds, is_traced, *((True, autocasts) if module in casting else (old.casts_inputs, old.autocasts)))
         has_methods = is_traced or site.casts_inputs
-        if has_methods or not kinds or site_of(module) or (float8 and module in in_heads):
+        is_skipped = not kinds or (module in heads and "head" not in kinds)
+        if has_methods or is_skipped or site_of(module) or (float8 and module in in_heads):
             changes.append((module, site, stand_in_for(type(module)) if has_methods else type(module)))
 
     def apply() -> None:

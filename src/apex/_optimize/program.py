@@ -1,11 +1,14 @@
 """A traced graph with its patterns replaced, as a function. Layers that trace alike share one."""
 
 import concurrent.futures
-from collections.abc import Callable, Collection
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from apex._optimize.idle_autocast import is_idle, without_autocast
 from apex._optimize.patterns.add_norm import fuse_sums
 from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
@@ -16,6 +19,9 @@ from apex._optimize.patterns.norm import fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
 from apex._optimize.tracing.inference import Ambience, rehearsal_of
+from apex._runtime.gate import backend
+
+Patterns = Mapping[str, Callable[[fx.Graph], Iterable[Finding]]]
 
 # In the order in which they are tried: the later ones build on fused norms.
 PATTERNS = {
@@ -27,6 +33,17 @@ PATTERNS = {
     "qkv": fuse_projections,
     "fp8": narrow_products,
 }
+
+# A small call waits for the host, where an autograd node in Python costs more than a few of PyTorch's own.
+# So it takes only the patterns that stand for many operations.
+LIGHT_PATTERNS: Patterns = {
+    "head": defer_logits,
+    "norm": fuse_norms,
+    "mlp": functools.partial(fuse_mlps, least_operations=2),
+    "rope": fuse_ropes,
+}
+# Elements of its largest argument. A GPU passes over so many in microseconds, so the other patterns save it little.
+SMALL = {"cuda": 2**22}
 
 _MOST_REMEMBERED = 256
 
@@ -44,26 +61,43 @@ def program_for(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> 
     if (key := (frozenset(kinds), ambience, *described)) not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        # The patterns compute examples, which the caller's autocast, modes and profiler must not see.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            error = (future := thread.submit(_rewritten, graph, kinds, ambience)).exception()
-        failure = Finding("", "", f"its fused form failed a trial, with {type(error).__name__}: {error}")
-        _remembered[key] = Program(None, (failure,)) if error else future.result()
+        light = functools.partial(_built, copy.deepcopy(graph), LIGHT_PATTERNS, kinds, ambience)
+        program = _built(graph, PATTERNS, kinds, ambience)
+        fused = {finding.kind for finding in program.findings if not finding.left_because}
+        run = program.run if fused else None
+        if run and ambience.device_type in SMALL and "fp8" not in fused:  # which has a rule of its own for size
+            run = _by_size(run, functools.cache(light), SMALL[ambience.device_type])
+        _remembered[key] = program._replace(run=run)
     return _remembered[key]
 
 
-def _rewritten(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> Program:
+def _by_size(full: Callable[..., Any], light: Callable[[], Program], small: int) -> Callable[..., Any]:
+    def run(inputs: Sequence[Tensor], state: Sequence[Tensor], report: Any) -> Any:
+        is_small = max(map(Tensor.numel, inputs)) < small and backend() != "triton"
+        return ((is_small and light().run) or full)(inputs, state, report)
+
+    return run
+
+
+def _built(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience) -> Program:
+    # The patterns compute examples, which the caller's autocast, modes and profiler must not see.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        error = (future := thread.submit(_rewritten, graph, patterns, kinds, ambience)).exception()
+    failure = Finding("", "", f"its fused form failed a trial, with {type(error).__name__}: {error}")
+    return Program(None, (failure,)) if error else future.result()
+
+
+def _rewritten(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience) -> Program:
     rehearse = rehearsal_of(graph, ambience)
     respell_linears(graph)
     findings: list[Finding] = []
-    for kind, fuse in PATTERNS.items():
+    for kind, fuse in patterns.items():
         if kind in kinds:
             findings += fuse(graph)
             sort_nodes(graph)
-    if all(finding.left_because for finding in findings):
-        return Program(None, tuple(findings))
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
-    rehearse(run := fx.GraphModule(nn.Module(), graph).forward)
+    run = fx.GraphModule(nn.Module(), graph).forward
+    rehearse(run := without_autocast(run) if is_idle(graph, ambience.autocast) else run)
     return Program(run, tuple(findings))

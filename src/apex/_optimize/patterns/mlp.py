@@ -30,9 +30,10 @@ _INSIDE = ARITHMETIC | CURVES | _CUTS | {"relu", "to"}
 FUSED_MLP = "fused mlp"
 
 
-def fuse_mlps(graph: Graph) -> Iterator[Finding]:
+def fuse_mlps(graph: Graph, least_operations: int = 1) -> Iterator[Finding]:
+    """Those that have at least so many operations between their linear layers."""
     for node in nodes_named(graph, ("linear",)):
-        if finding := _fuse_ending_at(node):
+        if finding := _fuse_ending_at(node, least_operations):
             yield finding
     for node in nodes_named(graph, CURVES | {"relu"}):
         if any(
@@ -43,12 +44,12 @@ def fuse_mlps(graph: Graph) -> Iterator[Finding]:
             )
 
 
-def _fuse_ending_at(last: Node) -> Finding | None:
+def _fuse_ending_at(last: Node, least_operations: int) -> Finding | None:
     down = linear_at(last)
     if down is None or name_of(down.input) not in _INSIDE or len(down.input.users) > 1:
         return None
     region = Region.ending_at(down.input, lambda node: name_of(node) in _INSIDE)
-    if region is None or not _is_fusable(region, down, last):
+    if region is None or len(region.nodes) < least_operations or not _is_fusable(region, down, last):
         return None
     for activation, (form, first, second) in itertools.product(_ACTIVATIONS, _forms(region)):
         if region.computes(hidden_of, first, second, form, activation):

@@ -94,7 +94,7 @@ def _epsilons(region: Region, x: Node) -> list[float | None]:
 
 
 def normed(x: Tensor, width: int, centred: bool, **options: Any) -> Tensor:
-    return layer_norm(x, width, **options) if centred else rms_norm(x, width, **options)
+    return (layer_norm if centred else rms_norm)(x, (width,), **options)
 
 
 def in_memory_order(x: Tensor, width: int, centred: bool, **options: Any) -> Tensor:

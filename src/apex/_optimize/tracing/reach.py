@@ -39,6 +39,7 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._items: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._attributes: list[tuple[Any, str, Any]] = []
+        self._instances: list[Any] = []
         self._lengths: list[tuple[Any, int]] = []
         self._copies: list[tuple[Any, Any]] = []
         self.places: list[tuple[Any, Any, Tensor]] = []  # of the tensors, which may be replaced by others like them
@@ -105,7 +106,7 @@ class Reach:
     def assumptions(self) -> "Assumptions":
         items = [item for item in self._items.values() if not isinstance(item[2], Tensor)]
         items = [item for item in items if type(item[0]) is not tuple]  # which cannot change
-        return Assumptions(self._root, items, self._attributes, self._lengths, self.places)
+        return Assumptions(self._root, items, self._attributes, self._instances, self._lengths, self.places)
 
     def _visit_instance(self, value: Any) -> None:
         kinds = [kind for kind in type(value).__mro__[:-1] if kind not in (*_CONTAINERS, types.SimpleNamespace)]
@@ -116,7 +117,8 @@ class Reach:
             or not (isinstance(value, tuple) or hasattr(value, "__dict__"))
         ):
             raise Refusal(f"may read a {type(value).__name__}, whose changes cannot be seen")
-        self._read_attributes(value, "__class__")
+        self._instances.append(value)
+        self.visit(type(value))
         if isinstance(value, _CONTAINERS):
             self._read_all(value)
         if isinstance(value, nn.Module):
@@ -167,12 +169,15 @@ class Reach:
 class Assumptions:
     """It is checked at every call, so its loops run in C. It does not hold the root, which holds it."""
 
-    def __init__(self, root: Any, items: list[Any], attributes: list[Any], lengths: list[Any], places: list[Any]):
+    def __init__(
+        self, root: Any, items: list[Any], attributes: list[Any], instances: list[Any], lengths: list[Any], places: Any
+    ) -> None:
         own = vars(root)
         self._kind, self._own_length = type(root), len(own)
         self._own = _columns([item[1:] for item in items if item[0] is own], 2)
         self._items = _columns([item for item in items if item[0] is not own], 3)
-        self._attributes = _columns([item for item in attributes if item[0] is not root], 3)
+        self._attributes = _columns(attributes, 3)
+        self._instances = _columns([(value, type(value)) for value in instances if value is not root], 2)
         self._lengths = _columns([item for item in lengths if item[0] is not own], 2)
         self._places = [(None if container is own else container, key) for container, key, _ in places]
         self._tensors = _description([tensor for _, _, tensor in places])
@@ -185,6 +190,7 @@ class Assumptions:
                 type(root) is self._kind
                 and len(own) == self._own_length
                 and all(map(operator.is_, map(own.__getitem__, keys), values))
+                and all(map(operator.is_, map(type, self._instances[0]), self._instances[1]))
                 and list(map(len, counted)) == lengths
                 and all(map(operator.is_, map(operator.getitem, *self._items[:2]), self._items[2]))
                 and all(map(operator.is_, map(getattr, *self._attributes[:2]), self._attributes[2]))

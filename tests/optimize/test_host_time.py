@@ -1,0 +1,99 @@
+"""What a program leaves out to save the host's time changes no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import apex
+from apex._optimize import program
+from apex._optimize.patterns import mlp
+from support import assert_close
+from support.optimize import WIDTH, Decoder, Gated, assert_same, fused, pair, tokens
+
+ROWS = 32  # from which on a call is not small
+
+
+@pytest.fixture
+def small_calls(monkeypatch):
+    """The CPU gets the rule of a GPU."""
+    monkeypatch.setattr(program, "_remembered", {})
+    monkeypatch.setitem(program.SMALL, "cpu", ROWS * WIDTH)
+
+
+class Encoder(nn.Module):
+    """Each of its parts is one of PyTorch's operators."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.q, self.k, self.v, self.up, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(5))
+        self.first, self.second, self.drop = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), nn.Dropout(dropout)
+
+    def forward(self, x):
+        x = self.first(x + self.drop(F.scaled_dot_product_attention(self.q(x), self.k(x), self.v(x))))
+        return self.second(x + self.drop(self.down(F.gelu(self.up(x)))))
+
+
+def python_nodes(result):
+    seen, pending = set(), [result.grad_fn]
+    while pending:
+        seen.add(node := pending.pop())
+        pending += [other for other, _ in node.next_functions if other is not None and other not in seen]
+    return {type(node).__name__ for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)}
+
+
+def test_a_small_call_runs_pytorchs_operators_and_a_large_one_ours(small_calls):
+    ours, plain = pair(Encoder())
+    for rows, nodes in (ROWS - 1, set()), (ROWS, {"MlpBackward"}), (2, set()):
+        x = torch.randn(1, rows, WIDTH)
+        assert_same(ours, plain, lambda model, x=x: model(x))
+        assert_same(ours, plain, lambda model, x=x: checkpoint(model, x, use_reentrant=False))
+        assert python_nodes(ours(x)) == nodes
+        assert set(fused(ours)) == {"norm", "add_norm", "qkv", "mlp"}
+    assert "under 1,024 elements" in str(apex.explain(ours))
+
+
+def test_a_small_call_drops_what_the_model_would(small_calls):
+    (ours, plain), x = pair(Encoder(dropout=0.5)), torch.randn(2, 3, WIDTH)
+    assert_same(ours, plain, lambda model: model(x))
+
+
+@pytest.mark.parametrize("skip, nodes", [((), {"MlpBackward"}), ("mlp", set())])
+def test_a_small_call_keeps_the_patterns_that_stand_for_many_operations(small_calls, skip, nodes):
+    (ours, plain), batch = pair(Decoder(), skip=skip), tokens()
+    assert_same(ours, plain, lambda model: model(batch))
+    assert python_nodes(ours(batch)) & {"MlpBackward", "HeadLossBackward"} == {"HeadLossBackward", *nodes}
+
+
+def test_forced_kernels_serve_small_calls_too(kernel_device, small_calls):
+    ours = apex.optimize(Encoder().to(kernel_device))
+    nodes = python_nodes(ours(torch.randn(1, 2, WIDTH, device=kernel_device)))
+    assert nodes == {"MlpBackward", "AddRowNormBackward", "ProjectionsBackward"}
+
+
+def test_a_gpu_has_that_rule(gpu, monkeypatch):
+    monkeypatch.delenv("APEX_BACKEND")
+    ours = apex.optimize(Encoder().to(gpu))
+    assert not python_nodes(ours(torch.randn(2, 8, WIDTH, device=gpu)))
+    assert "MlpBackward" in python_nodes(ours(torch.randn(2**10, 2**7, WIDTH, device=gpu)))
+
+
+class Widened(Gated):
+    def forward(self, x):
+        return F.linear(super().forward(x).float(), self.a.weight)
+
+
+@pytest.mark.parametrize(
+    "kind, weights, needs_autocast",
+    [(Gated, torch.bfloat16, False), (Gated, torch.float32, True), (Widened, torch.bfloat16, True)],
+)
+def test_autocast_is_off_only_where_it_would_cast_nothing(device, monkeypatch, kind, weights, needs_autocast):
+    (ours, plain), x = pair(kind().to(device, weights)), torch.randn(4, WIDTH, device=device).bfloat16()
+    seen, operation = [], mlp.MLP
+    monkeypatch.setattr(mlp, "MLP", lambda *a: seen.append(torch.is_autocast_enabled(device.type)) or operation(*a))
+    with torch.autocast(device.type, torch.bfloat16):
+        got, want = ours(x), plain(x)
+        assert torch.is_autocast_enabled(device.type)
+    assert seen[-1] == needs_autocast and got.dtype == want.dtype
+    assert_close(got, want, roundings=4)
