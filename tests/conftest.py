@@ -1,5 +1,6 @@
 """The test tiers. Without a GPU the kernels run in Triton's interpreter; with one they run on it."""
 
+import gc
 import importlib.util
 import os
 
@@ -141,6 +142,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all the tests, and all that they import
 
 
 def pytest_runtest_setup(item):
