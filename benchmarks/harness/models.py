@@ -1,8 +1,8 @@
 """The parameters of typical models."""
 
-import torch
+from collections.abc import Iterable, Sequence
 
-from benchmarks.harness.timing import randn
+import torch
 
 
 def transformer_shapes(layers, width, vocabulary):
@@ -19,6 +19,10 @@ def parameter_shapes(model):
     return {
         "bert-large": transformer_shapes(24, 1024, 30522),
         "bert-base": transformer_shapes(12, 768, 30522),
+        "one-block": transformer_shapes(1, 256, 1024),
+        "one-layer": [(1024, 1024), (1024,)],
+        "2-small": [(4096,)] * 2,
+        "20-small": [(4096,)] * 20,
         "2000-small": [(4096,)] * 2000,
         "odd-sizes": [(1000 + 37 * i, 129) for i in range(100)],
         "one-table": [(400001, 127)],
@@ -26,8 +30,12 @@ def parameter_shapes(model):
     }[model]
 
 
-def parameters(model):
-    made = [torch.nn.Parameter(randn(*shape, dtype=torch.float32)) for shape in parameter_shapes(model)]
+def parameters_of(shapes: Iterable[Sequence[int]], device: str, gradient_scale: float = 1) -> list[torch.nn.Parameter]:
+    made = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
     for p in made:
-        p.grad = torch.randn_like(p) * 1e-3
+        p.grad = torch.randn_like(p) * gradient_scale
     return made
+
+
+def parameters(model: str) -> list[torch.nn.Parameter]:
+    return parameters_of(parameter_shapes(model), "cuda", 1e-3)

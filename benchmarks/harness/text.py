@@ -1,17 +1,26 @@
 """Training a small Llama on the bytes of a text. Every 50th window is held out."""
 
+import gzip
 import math
+from pathlib import Path
 
 import torch
 import transformers as hf
 
+GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
 POINTS = 15  # of a validation curve
+
+
+def check_exists(file: Path) -> None:
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no text {file}. Install Debian's dict-gcide, or name a file with --text.")
 
 
 def windows_of(file, length, batch):
     """Those to train on, and those held out."""
-    text = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
-    windows = text[: len(text) // length * length].view(-1, length).to("cuda" if torch.cuda.is_available() else "cpu")
+    data = gzip.decompress(file.read_bytes()) if file.suffix in (".dz", ".gz") else file.read_bytes()
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    windows = text[: len(text) // length * length].view(-1, length).to("cuda")
     is_held_out = torch.arange(len(windows)) % 50 == 0
     return windows[~is_held_out], windows[is_held_out][: is_held_out.sum() // batch * batch]
 
@@ -39,10 +48,11 @@ def loss_of(model, batch):
 
 def validation_curve(model, take_step, batches, windows, held_out):
     """`take_step` gets each batch, and trains on it."""
-    curve, steps = {}, len(batches)
+    curve, steps = [], len(batches)
     for step, rows in enumerate(batches, 1):
         take_step(windows[rows])
         if step * POINTS // steps > (step - 1) * POINTS // steps:
             with torch.no_grad():
-                curve[step] = torch.stack([loss_of(model, part) for part in held_out.split(len(rows))]).mean().item()
+                losses = [loss_of(model, part) for part in held_out.split(len(rows))]
+            curve.append((step, torch.stack(losses).mean().item()))
     return curve

@@ -2,8 +2,12 @@
 
 import statistics
 import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+
+from benchmarks.harness.results import Figures, Results
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -31,6 +35,23 @@ def measure(call, rounds=7, calls=20):
         end.synchronize()
         gpu.append(start.elapsed_time(end) / 3 * 1e3)
     return {k: round(statistics.median(v), 1) for k, v in (("loop", loop), ("gpu", gpu), ("host", host))}
+
+
+def alternately(
+    steps: Mapping[str, Callable[[], Any]], turns: int, summary: Callable[..., float] = statistics.median, **counts: int
+) -> Figures:
+    """`measure` of each step in turn, several times over, since the host's speed drifts."""
+    runs = [{name: measure(step, **counts) for name, step in steps.items()} for _ in range(turns)]
+    return {name: {key: summary([run[name][key] for run in runs]) for key in runs[0][name]} for name in steps}
+
+
+def copy_bandwidth(results: Results) -> float:
+    """In bytes a microsecond, counting both the read and the write. The results' file gets it too."""
+    source = randn(1 << 29)
+    target = torch.empty_like(source)
+    bandwidth = 2 * source.nbytes / measure(lambda: target.copy_(source))["gpu"]
+    results.machine["copy_TB_s"] = round(bandwidth / 1e6, 2)
+    return bandwidth
 
 
 def randn(*shape, dtype=BF16):

@@ -1,18 +1,18 @@
 """SyncBatchNorm in one process beside torch.nn's layers, forward and backward.
 
-    python -m benchmarks.ops.batch_norm_shapes [REGEX]
-
-Prints microseconds, as device / loop. The floor is two passes each way at the card's copy bandwidth.
+Times are microseconds, as in speed.py. The floor is two passes each way at the card's copy bandwidth.
 """
 
-import re
-import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from apex.parallel import SyncBatchNorm
-from benchmarks.harness.timing import both_ways, measure
+from benchmarks.harness.results import Figures, Results, record
+from benchmarks.harness.timing import both_ways, copy_bandwidth, measure
+from benchmarks.ops.side_by_side import Steps, over_floor, side_by_side
 
 RESNET_50 = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28), (256, 28), (256, 14), (1024, 14)]
 RESNET_50 += [(512, 14), (512, 7), (2048, 7)]
@@ -31,27 +31,25 @@ CASES += [
 
 
 def name_of(shape, layout, dtype):
-    return f"{'×'.join(map(str, shape))} {str(dtype)[6:]}" + (" channels-last" if layout == "channels_last" else "")
+    return f"{' '.join(map(str, shape))} {str(dtype)[6:]}" + (" channels-last" if layout == "channels_last" else "")
 
 
-def steps(shape, layout, dtype):
-    """Ours, and PyTorch's."""
+def build(impl: str, shape: tuple[int, ...], layout: str, dtype: torch.dtype) -> tuple[Callable[[], Any], int]:
     x = torch.randn(shape, device="cuda", dtype=dtype).contiguous(memory_format=getattr(torch, layout))
     peer = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(shape), nn.BatchNorm1d)
-    layers = [kind(shape[1]).cuda() for kind in (SyncBatchNorm, peer)]
-    return [both_ways(layer, x, *layer.parameters()) for layer in layers]
+    layer = (SyncBatchNorm if impl == "apex" else peer)(shape[1]).cuda()
+    return both_ways(layer, x, *layer.parameters()), 8 * x.nbytes
 
 
-def main(pattern=""):
-    source, target = torch.empty(2, 2**30, device="cuda", dtype=torch.uint8)
-    bandwidth = 2 * source.numel() / measure(lambda: target.copy_(source))["gpu"]
-    print("| case | floor | Reapex | PyTorch |\n|---|--:|--:|--:|")
-    for shape, layout, dtype in CASES:
-        if re.search(pattern, name := name_of(shape, layout, dtype)):
-            floor = 8 * torch.Size(shape).numel() * dtype.itemsize / bandwidth
-            times = [f"{row['gpu']:,.0f} / {row['loop']:,.0f}" for row in map(measure, steps(shape, layout, dtype))]
-            print(f"| {name} | {floor:,.0f} | {' | '.join(times)} |", flush=True)
+def times(steps: Steps) -> Figures:
+    return {impl: measure(step) for impl, step in steps.items()}
+
+
+def main(results: Results) -> None:
+    bandwidth, cases = copy_bandwidth(results), results.chosen({name_of(*case): (build, *case) for case in CASES})
+    for name, figures in side_by_side(cases, ["apex", "torch"], times):
+        results.add(name, over_floor(figures, bandwidth))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    record(main)

@@ -1,18 +1,16 @@
-"""Time one optimizer step on bert-large in each storage mode, beside PyTorch and whichever peers are installed.
-
-python -m benchmarks.ops.bfloat16_steps [REGEX]
-"""
+"""Time one optimizer step on bert-large in each storage mode, beside PyTorch and whichever peers are installed."""
 
 import gc
 import importlib
-import re
-import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from apex.optimizers import FusedAdam, FusedLAMB
 from benchmarks.harness.models import parameter_shapes
-from benchmarks.harness.timing import measure
+from benchmarks.harness.results import Figures, Results, attempt, record
+from benchmarks.harness.timing import copy_bandwidth, measure
 
 BF16, FP32 = torch.bfloat16, torch.float32
 RULE = {"lr": 1e-4, "weight_decay": 0.01}
@@ -60,13 +58,7 @@ CASES = {
 }
 
 
-def bandwidth():
-    source = torch.randn(2**28, device="cuda")
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / measure(lambda: target.copy_(source))["gpu"]
-
-
-def run(name, dtype, least, make, bytes_per_microsecond):
+def timed(dtype: torch.dtype, least: float | None, make: Callable[..., Any], bandwidth: float) -> Figures:
     gc.collect()
     before = torch.cuda.memory_allocated()
     params = [
@@ -74,18 +66,18 @@ def run(name, dtype, least, make, bytes_per_microsecond):
     ]
     for p in params:
         p.grad = torch.randn_like(p) * 1e-3
-    times, count = measure(step := make(params), rounds=5, calls=5), sum(p.numel() for p in params)
-    floor = f", {times['gpu'] * bytes_per_microsecond / (least * count):.2f} of the floor" if least else ""
-    held = (torch.cuda.memory_allocated() - before) / count
-    print(f"{name}: loop {times['loop']:.0f} us, device {times['gpu']:.0f} us{floor}, {held:.1f} bytes", flush=True)
-    return step
+    step, count = make(params), sum(p.numel() for p in params)
+    figures = measure(step, rounds=5, calls=5)
+    floor = {"over_floor": round(figures["gpu"] * bandwidth / (least * count), 3)} if least else {}
+    return figures | floor | {"bytes_held": round((torch.cuda.memory_allocated() - before) / count, 2)}
+
+
+def main(results: Results) -> None:
+    bandwidth = copy_bandwidth(results)
+    for name, (dtype, least, make) in results.chosen(CASES).items():
+        if found := attempt(timed, dtype, least, make, bandwidth, is_peer=least is None):
+            results.add(name, {"step": found})
 
 
 if __name__ == "__main__":
-    rate = bandwidth()
-    for name, case in CASES.items():
-        if re.search(sys.argv[1] if sys.argv[1:] else "", name):
-            try:
-                run(name, *case, rate)
-            except ImportError as error:
-                print(f"{name}: not run ({error})")
+    record(main, peers=["flashoptim", "torch-optimi", "torchao"])

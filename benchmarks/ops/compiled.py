@@ -1,13 +1,9 @@
 """Device time under torch.compile, forward and backward: our kernels, and what the compiler makes of the twins.
 
-    python -m benchmarks.ops.compiled [REGEX]
-
 Each operation is timed alone, and in a block with the neighbours that the compiler could fuse it with.
 """
 
 import os
-import re
-import sys
 
 import torch
 import torch.nn.functional as F
@@ -23,10 +19,11 @@ from apex.nn.functional import rms_norm, rotary_embedding
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.parallel import SyncBatchNorm
 from apex.transformer.functional import fused_apply_rotary_pos_emb, fused_softmax
+from benchmarks.harness.results import Results, record
 from benchmarks.harness.timing import BF16, both_ways, randn
-from benchmarks.ops.side_by_side import device_times
+from benchmarks.ops.side_by_side import side_by_side
 
-BACKENDS = ("triton", "torch")
+BACKENDS = {"apex": "triton", "compile": "torch"}
 
 
 def weight(*shape):
@@ -176,9 +173,9 @@ def joint(batch, frames, steps, width):
     return (lambda f: layer(f, g, *lengths), f, g), (lambda f: F.linear(layer(f, g, *lengths), head), f, g, head)
 
 
-def build(backend, operation, place, *sizes):
+def build(impl, operation, place, *sizes):
     function, *tensors = globals()[operation](*sizes)[place == "block"]
-    os.environ["APEX_BACKEND"] = backend
+    os.environ["APEX_BACKEND"] = backend = BACKENDS[impl]
     # Reading `backend` makes the compiler tell the two apart.
     return both_ways(lambda x: function(x) if backend else None, *tensors, impl="compile"), 0
 
@@ -212,9 +209,18 @@ OPERATIONS = [
     ("joint", 16, 200, 50, 512),
 ]
 
+
+def main(results: Results) -> None:
+    chosen = results.chosen({" ".join(map(str, case)): case for case in OPERATIONS})
+    cases = {
+        f"{place} {name}": (build, operation, place, *sizes)
+        for name, (operation, *sizes) in chosen.items()
+        for place in ("alone", "block")
+    }
+    for case, figures in side_by_side(cases, list(BACKENDS)):
+        place, name = case.split(" ", 1)
+        results.add(name, {place: figures})
+
+
 if __name__ == "__main__":
-    chosen = [case for case in OPERATIONS if re.search(sys.argv[1] if sys.argv[1:] else "", " ".join(map(str, case)))]
-    cases = [(build, name, place, *sizes) for name, *sizes in chosen for place in ("alone", "block")]
-    times = device_times(cases, BACKENDS)
-    for case in cases:
-        print(*case[1:], *[f"{backend}={times.get((case, backend), [None])[0]}" for backend in BACKENDS])
+    record(main)

@@ -1,18 +1,15 @@
-"""What each operation costs in compiling at its first use, and whether new batch sizes and lengths compile again.
+"""What each operation costs in compiling at its first use, and whether new batch sizes and lengths compile again."""
 
-python -m benchmarks.ops.first_step [REGEX]
-"""
-
+import itertools
 import os
 import random
-import re
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 
+from benchmarks.harness.results import Results, record
 from benchmarks.ops import speed
 
 # Each takes a batch size and a sequence length.
@@ -40,29 +37,29 @@ def seconds_of(build, *shape):
     return time.perf_counter() - began
 
 
-def main(cache):
-    def kernels():
+def compile_each(results: Results, cache: Path) -> None:
+    def kernels() -> int:
         return len(list(cache.rglob("*.cubin")))
 
     os.environ.update(TRITON_CACHE_DIR=str(cache), APEX_BACKEND="triton")
     start = seconds_of(lambda: speed.optimizer("apex", "sgd", "lora"))
-    print(f"starting CUDA and Triton, with a first SGD step: {start:.1f} s")
-    for name, build in OPERATIONS.items():
-        if re.search(sys.argv[1] if sys.argv[1:] else "", name):
-            before, draw = kernels(), random.Random(0).randint
-            cost = seconds_of(build, 16, 512) - seconds_of(build, 16, 512)
-            counts = [kernels()]
-            for _ in range(2):
-                for _ in range(100):
-                    seconds_of(build, draw(1, 32), draw(64, 1024))
-                counts.append(kernels())
-            print(
-                f"{name}: {cost:.1f} s for {counts[0] - before} kernels. "
-                f"100 other shapes add {counts[1] - counts[0]}, and 100 more add {counts[2] - counts[1]}.",
-                flush=True,
-            )
+    results.add("starting CUDA and Triton, with a step of SGD", {"seconds": round(start, 2)})
+    for name, build in results.chosen(OPERATIONS).items():
+        counts, draw = [kernels()], random.Random(0).randint
+        cost = seconds_of(build, 16, 512) - seconds_of(build, 16, 512)
+        counts.append(kernels())
+        for _ in range(2):
+            for _ in range(100):
+                seconds_of(build, draw(1, 32), draw(64, 1024))
+            counts.append(kernels())
+        first, added, again = (after - before for before, after in itertools.pairwise(counts))
+        results.add(name, {"seconds": round(cost, 2), "kernels": first, "added": added, "added_again": again})
+
+
+def main(results: Results) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        compile_each(results, Path(folder))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    record(main)

@@ -1,22 +1,18 @@
 """Time the attention layers and the weight gradient beside PyTorch's own way, on a GPU.
 
-    python -m benchmarks.ops.layers [--only REGEX]
-
-Times are microseconds, as in speed.py; attention is timed forward and backward. The exit status is 1 if ours is slower
-in a loop.
+Times are microseconds, as in speed.py; attention is timed forward and backward. Ours may not be slower in a loop.
 """
 
-import argparse
 import itertools
-import re
-import sys
 
 import torch
 import torch.nn.functional as F
 
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.multihead_attn import EncdecMultiheadAttn, SelfMultiheadAttn
+from benchmarks.harness.results import Results, record
 from benchmarks.harness.timing import FP16, both_ways, measure, randn
+from benchmarks.ops.speed import named
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 
 HEADS, HEAD_SIZE, DROPOUT = 16, 64, 0.1
@@ -85,26 +81,12 @@ CASES = [
 ]
 
 
-def main(cases):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--only", default="")
-    only = parser.parse_args().only
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    print(f"{'':34}{'loop':>8}{'device':>8}  {'beside':24}{'loop':>8}{'device':>8}{'ratio':>8}")
-    slower = 0
-    for build, *arguments in cases:
-        name = " ".join([build.__name__, *map(str, arguments)])
-        if re.search(only, name):
-            (_, ours), (peer, theirs) = ((way, measure(call)) for way, call in build(*arguments).items())
-            ratio = ours["loop"] / theirs["loop"]
-            slower += ratio > 1
-            print(
-                f"{name:34}{ours['loop']:8.0f}{ours['gpu']:8.0f}  {peer:24}{theirs['loop']:8.0f}{theirs['gpu']:8.0f}"
-                f"{ratio:8.2f}{'  slower' if ratio > 1 else ''}",
-                flush=True,
-            )
-    return 1 if slower else 0
+def main(results: Results) -> None:
+    for name, (build, *arguments) in results.chosen(named(CASES)).items():
+        (_, ours), (way, theirs) = ((way, measure(call)) for way, call in build(*arguments).items())
+        results.add(name, {"apex": ours, "torch": theirs, "way": way})
+        results.hold(name, "loop time over PyTorch's", ours["loop"] / theirs["loop"], 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(CASES))
+    record(main)

@@ -1,17 +1,14 @@
 """One step of FusedMuon and of torch.optim.Muon on a model's hidden matrices, in float32 and in turns.
 
-python -m benchmarks.ops.muon
-
-Exits with 1 if a target is missed.
+Times are microseconds, as in speed.py.
 """
-
-import statistics
-import sys
 
 import torch
 
 from apex.optimizers import FusedMuon
-from benchmarks.harness.timing import measure
+from benchmarks.harness.models import parameters_of
+from benchmarks.harness.results import Figures, Results, over_best_peer, record
+from benchmarks.harness.timing import alternately
 
 # The shapes, and the target as a share of PyTorch's time.
 MODELS = {
@@ -21,13 +18,6 @@ MODELS = {
 MOST_GIB = 2
 
 
-def matrices(model):
-    params = [torch.randn(shape, device="cuda", requires_grad=True) for shape in MODELS[model][0]]
-    for p in params:
-        p.grad = torch.randn_like(p) * 1e-3
-    return params
-
-
 def work_space(step):
     step()
     torch.cuda.reset_peak_memory_stats()
@@ -35,23 +25,19 @@ def work_space(step):
     return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
 
 
-def compare(model):
-    params, target = matrices(model), MODELS[model][1]
-    steps = {"ours": FusedMuon(params).step, "PyTorch's": torch.optim.Muon(params).step}
-    runs = [{name: measure(step, rounds=3, calls=3) for name, step in steps.items()} for _ in range(3)]
-    times = {
-        name: {key: statistics.median(run[name][key] for run in runs) / 1e3 for key in runs[0][name]} for name in steps
-    }
-    for name, step in steps.items():
-        print(
-            "{}, {}: loop {loop:.2f} ms, device {gpu:.2f} ms, {:.2f} GiB".format(
-                model, name, work_space(step), **times[name]
-            )
-        )
-    share = times["ours"]["loop"] / times["PyTorch's"]["loop"]
-    print(f"{model}: {share:.3f} of PyTorch's time, target {target}", flush=True)
-    return share <= target and work_space(steps["ours"]) <= MOST_GIB
+def compare(model: str) -> Figures:
+    params = parameters_of(MODELS[model][0], "cuda", 1e-3)
+    steps = {"apex": FusedMuon(params).step, "torch": torch.optim.Muon(params).step}
+    times = alternately(steps, turns=3, rounds=3, calls=3)
+    return {impl: times[impl] | {"work_GiB": round(work_space(step), 3)} for impl, step in steps.items()}
+
+
+def main(results: Results) -> None:
+    for model, (_, target) in results.chosen(MODELS).items():
+        results.add(model, figures := compare(model))
+        results.hold(model, "loop time over PyTorch's", over_best_peer(figures, "loop"), target)
+        results.hold(model, "work space in GiB", figures["apex"]["work_GiB"], MOST_GIB)
 
 
 if __name__ == "__main__":
-    sys.exit(not all(list(map(compare, MODELS))))
+    record(main)

@@ -1,12 +1,8 @@
 """Linear cross entropy, forward and backward, beside its three bare products and its peers.
 
-    python -m benchmarks.ops.nn_head [REGEX] [--with apex,compile,...]
-
 The time is that of a loop, since ours waits once for the device. Memory is the peak beyond the gradients.
 """
 
-import argparse
-import re
 import statistics
 import time
 
@@ -14,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from apex.nn.functional import linear_cross_entropy
+from benchmarks.harness.results import Figures, Results, attempt, record
 from benchmarks.harness.timing import randn
 
 # tokens, features, classes, and the percentage of tokens that are ignored
@@ -47,8 +44,7 @@ LOSSES = {
     "eager": lambda: plain,
     "compile": lambda: torch.compile(plain, dynamic=False),
     "liger": liger,
-    "pytorch": pytorchs,
-}
+} | ({"pytorch": pytorchs} if hasattr(torch.nn, "LinearCrossEntropyOptions") else {})
 
 
 def step_of(name, x, weight, target):
@@ -83,19 +79,22 @@ def problem(tokens, features, classes, ignored):
     return randn(tokens, features).requires_grad_(), (randn(classes, features) * 0.02).requires_grad_(), target
 
 
+def timed(impl: str, *tensors: torch.Tensor) -> Figures:
+    milliseconds, gib = measure(step_of(impl, *tensors))
+    return {"ms": round(milliseconds, 3), "extra_GiB": round(gib, 3)}
+
+
+def main(results: Results, impls: list[str]) -> None:
+    cases = {"{} {} {}".format(*case) + f", {case[3]}% ignored" * bool(case[3]): case for case in CASES}
+    for name, case in results.chosen(cases).items():
+        tensors, figures = problem(*case), {}
+        torch.compiler.reset()
+        for impl in impls:
+            if found := attempt(timed, impl, *tensors, is_peer=impl != "apex"):
+                figures[impl] = found
+            torch.cuda.empty_cache()
+        results.add(name, figures)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("regex", nargs="?", default="")
-    parser.add_argument("--with", dest="names", default=",".join(["products", *LOSSES]))
-    options = parser.parse_args()
-    for case in CASES:
-        if re.search(options.regex, line := " ".join(map(str, case))):
-            tensors = problem(*case)
-            torch.compiler.reset()
-            for name in options.names.split(","):
-                try:
-                    line += " | {} {:.2f} ms {:.2f} GiB".format(name, *measure(step_of(name, *tensors)))
-                except (torch.OutOfMemoryError, ImportError, AttributeError) as error:
-                    line += f" | {name}: {type(error).__name__}"
-                torch.cuda.empty_cache()
-            print(line, flush=True)
+    record(main, peers=["liger-kernel"], impls=["products", *LOSSES])

@@ -1,23 +1,18 @@
-"""The MLPs of `apex.nn`, forward and backward, beside their peers. Exits with 1 if one is ahead, or a floor missed.
+"""The MLPs of `apex.nn`, forward and backward, beside their peers. None may be ahead.
 
-    python -m benchmarks.ops.nn_mlps [REGEX] [--with apex,torch,compile,liger]
-
-Times are the device's, in microseconds, products included. "passes" is our kernels between the products alone, and
-their floor is their bytes over the card's copy bandwidth. "keeps" is the memory held from forward to backward.
+Times are the device's, in microseconds, products included. `passes` is our kernels between the products alone, which
+may take 1.1 of their bytes over the card's copy bandwidth. `kept_MiB` is the memory held from forward to backward.
 """
-
-import argparse
-import re
-import sys
 
 import torch
 import torch.nn.functional as F
 
 from apex._kernels.elementwise import mlp as kernels
 from apex.nn.functional import gated_mlp, mlp
-from benchmarks.harness.timing import both_ways, measure, randn
-from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
-from benchmarks.ops.speed import copy_bandwidth
+from benchmarks.harness.results import Results, over_best_peer, record
+from benchmarks.harness.timing import both_ways, copy_bandwidth, measure, randn
+from benchmarks.ops.side_by_side import side_by_side
+from benchmarks.ops.speed import IMPLEMENTATIONS
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 # the form, the activation, and the numbers of rows, features and hidden features. Plain ones have biases
@@ -71,21 +66,23 @@ def passes(form, activation, rows, features, hidden):
     return measure(step)["gpu"], 6 * first.nbytes + dy.nbytes if is_plain else 9 * first.nbytes
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("regex", nargs="?", default="")
-    parser.add_argument("--with", dest="impls", default=IMPLEMENTATIONS)
-    options = parser.parse_args()
-    names = {(build, *case): name for case in CASES if re.search(options.regex, name := " ".join(map(str, case)))}
-    impls, has_missed = options.impls.split(","), False
-    results, bandwidth = device_times(list(names), impls), copy_bandwidth()
-    for case, name in names.items():
-        found, (time, size) = {i: results[case, i] for i in impls if (case, i) in results}, passes(*case[1:])
-        line = [f"{impl} {whole:.0f}, keeps {kept / 2**20:.0f} MiB" for impl, (whole, kept) in found.items()]
-        print(f"{name:36} passes {time:.0f} ({time * bandwidth / size:.2f})", *line, sep=" | ", flush=True)
-        has_missed |= time * bandwidth / size > 1.1 or found.get("apex", (0,)) > min(found.values())
-    return has_missed
+def name_of(form: str, activation: str, *sizes: int) -> str:
+    return " ".join(["gated"] * (form != "plain") + [activation, *map(str, sizes)])
+
+
+def main(results: Results, impls: list[str]) -> None:
+    bandwidth, cases = copy_bandwidth(results), results.chosen({name_of(*case): (build, *case) for case in CASES})
+    for name, figures in side_by_side(cases, impls):
+        for found in figures.values():
+            if isinstance(found, dict):
+                found["kept_MiB"] = found.pop("bytes") / 2**20
+        results.add(name, figures)
+        results.hold(name, "device time over the fastest peer's", over_best_peer(figures, "gpu"), 1)
+    for name, (_, *case) in cases.items():
+        time, size = passes(*case)
+        results.add(name, {"passes": {"gpu": time, "over_floor": round(share := time * bandwidth / size, 3)}})
+        results.hold(name, "the passes' time over their floor", share, 1.1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main, peers=["liger-kernel"], impls=IMPLEMENTATIONS)

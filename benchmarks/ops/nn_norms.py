@@ -1,24 +1,18 @@
 """The norms of `apex.nn`, forward and backward, beside their floor and their peers.
 
-    python -m benchmarks.ops.nn_norms [REGEX] [--with apex,torch,compile,liger]
-
-Times are the device's, in microseconds. The floor is the least bytes over the card's copy bandwidth. Exits with 1 if
-ours is more than 1.10 of the floor, or behind a peer.
+Times are microseconds. The floor is the least bytes over the card's copy bandwidth.
 """
-
-import argparse
-import re
-import sys
 
 import torch
 import torch.nn.functional as F
 
 from apex.nn.functional import add_layer_norm, add_rms_norm, rms_norm
-from benchmarks.harness.timing import measure, randn
-from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
-from benchmarks.ops.speed import copy_bandwidth
+from benchmarks.harness.results import Results, record
+from benchmarks.harness.timing import randn
+from benchmarks.ops.side_by_side import near_the_floor
+from benchmarks.ops.speed import IMPLEMENTATIONS
 
-EPS = 1e-5
+TARGET, EPS = 1.10, 1e-5
 
 
 def ligers(name, *arguments):
@@ -113,6 +107,16 @@ def gated_first_in_groups(rows, width):
     )
 
 
+NAMES = {
+    rms: "RMS norm",
+    stream_rms: "RMS norm whose input goes on",
+    add_rms: "add + RMS norm",
+    add_layer: "add + layer norm",
+    add_layer_autocast: "add + layer norm with a float32 stream",
+    bias_dropout_add_layer: "bias + dropout + add + layer norm",
+    gated: "gated RMS norm",
+    gated_first_in_groups: "RMS norm in groups, gated first",
+}
 # Each kind gives our function, PyTorch's, Liger's, their arguments, and the least 16-bit accesses for each element.
 CASES = [
     (rms, 131072, 128),
@@ -142,25 +146,10 @@ def build(impl, kind, rows, width):
     return lambda: torch.autograd.grad(function(*leaves), leaves, grads), 2 * accesses * rows * width
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("regex", nargs="?", default="")
-    parser.add_argument("--with", dest="impls", default=IMPLEMENTATIONS)
-    options = parser.parse_args()
-    impls = options.impls.split(",")
-    names = {(build, kind, rows, width): f"{kind.__name__} {rows}x{width}" for kind, rows, width in CASES}
-    cases = [case for case, name in names.items() if re.search(options.regex, name)]
-    results, bandwidth, has_missed = device_times(cases, impls), copy_bandwidth(), False
-    for case in cases:
-        step, size = build("apex", *case[1:])
-        times, floor = {impl: results[case, impl][0] for impl in impls if (case, impl) in results}, size / bandwidth
-        line = [f"{names[case]:36} floor {floor:5.1f}", *[f"{i} {t:5.1f} ({t / floor:.2f})" for i, t in times.items()]]
-        if "apex" in times:
-            line.append(f"our host time {measure(step)['host']:.0f}")
-            has_missed |= times["apex"] > min(1.1 * floor, *times.values())
-        print(" | ".join(line), flush=True)
-    return has_missed
+def main(results: Results, impls: list[str]) -> None:
+    cases = {f"{NAMES[kind]} {rows} {width}": (build, kind, rows, width) for kind, rows, width in CASES}
+    near_the_floor(results, cases, impls, TARGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main, peers=["liger-kernel"], impls=IMPLEMENTATIONS)

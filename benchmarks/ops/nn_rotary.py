@@ -1,22 +1,17 @@
-"""Rotary embedding of q and k, forward and backward, beside its floor and its peers. Exits with 1 if it misses either.
+"""Rotary embedding of q and k, forward and backward, beside its floor and its peers.
 
-    python -m benchmarks.ops.nn_rotary [REGEX] [--with apex,torch,compile,liger]
-
-Times are microseconds on the device and, after the bar, on the host. The floor is the least bytes over the card's copy
-bandwidth. Liger overwrites its inputs and their gradients, so it moves fewer bytes when only a part of a head turns.
+Times are microseconds. The floor is the least bytes over the card's copy bandwidth. Liger overwrites its inputs and
+their gradients, so it moves fewer bytes when only a part of a head turns.
 """
-
-import argparse
-import re
-import sys
 
 import torch
 
 from apex.nn import RotaryEmbedding
 from apex.nn.functional import rotary_embedding
-from benchmarks.harness.timing import measure, randn
-from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
-from benchmarks.ops.speed import copy_bandwidth
+from benchmarks.harness.results import Results, record
+from benchmarks.harness.timing import randn
+from benchmarks.ops.side_by_side import near_the_floor
+from benchmarks.ops.speed import IMPLEMENTATIONS
 
 TARGET, EPS = 1.10, 1e-6
 # the kind, the batch, the length, the heads of q and of k, their features, and how many of those turn
@@ -80,31 +75,10 @@ def rotary(impl, kind, batch, length, q_heads, k_heads, width, turned):
     return lambda: torch.autograd.grad(function(q, k, cos, sin, *weights), (q, k, *weights), grads), size
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("regex", nargs="?", default="")
-    parser.add_argument("--with", dest="impls", default=IMPLEMENTATIONS)
-    options = parser.parse_args()
-    names = {(rotary, *case): name for case in CASES if re.search(options.regex, name := " ".join(map(str, case)))}
-    impls, missed = options.impls.split(","), False
-    results, bandwidth = device_times(list(names), impls), copy_bandwidth()
-    for case, name in names.items():
-        if not (times := {impl: results[case, impl][0] for impl in impls if (case, impl) in results}):
-            continue
-        floor = results[case, next(iter(times))][1] / bandwidth
-        # Compiling again in this process would take longer than all the rest.
-        host = {impl: measure(rotary(impl, *case[1:])[0], calls=5)["host"] for impl in times if impl != "compile"}
-        print(
-            f"{name:34}floor {floor:.1f}",
-            *(f"{impl} {time:.1f} ({time / floor:.2f})" for impl, time in times.items()),
-            "| host",
-            *(f"{impl} {time:.0f}" for impl, time in host.items()),
-            sep="  ",
-            flush=True,
-        )
-        missed |= times.get("apex", 0) > min(TARGET * floor, *times.values())
-    return missed
+def main(results: Results, impls: list[str]) -> None:
+    cases = {"{}, {} {} tokens, {} + {} heads of {}".format(*case): (rotary, *case) for case in CASES}
+    near_the_floor(results, cases, impls, TARGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main, peers=["liger-kernel"], impls=IMPLEMENTATIONS)

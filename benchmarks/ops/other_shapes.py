@@ -1,14 +1,9 @@
-"""Device time on shapes unlike those of speed.py: narrow, odd, huge, few rows. Exits with 1 if a peer is ahead.
+"""Device time on shapes unlike those of speed.py: narrow, odd, huge, few rows. No peer may be ahead."""
 
-python -m benchmarks.ops.other_shapes OUT.json [--only REGEX] [--with apex,torch,compile,liger]
-"""
-
-import argparse
-import json
-import re
-import sys
-
-from benchmarks.ops.side_by_side import IMPLEMENTATIONS, device_times
+from benchmarks.harness.results import Results, over_best_peer, record
+from benchmarks.ops import speed
+from benchmarks.ops.side_by_side import side_by_side
+from benchmarks.ops.speed import IMPLEMENTATIONS, PEERS, named
 
 SHAPES = {
     "norm": [
@@ -41,28 +36,14 @@ SHAPES = {
         ("adam", "densenet201"),
     ],
 }
+CASES = named((getattr(speed, name), *shape) for name, shapes in SHAPES.items() for shape in shapes)
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("out")
-    parser.add_argument("--only", default="")
-    parser.add_argument("--with", dest="impls", default=IMPLEMENTATIONS)
-    options = parser.parse_args()
-    named = {" ".join(map(str, (name, *shape))): (name, *shape) for name, shapes in SHAPES.items() for shape in shapes}
-    named = {name: case for name, case in named.items() if re.search(options.only, name)}
-    impls, table = options.impls.split(","), {}
-    results = device_times(list(named.values()), impls)
-    print(f"{'device microseconds':34}", *(f"{impl:>9}" for impl in impls))
-    for name, case in named.items():
-        row = table[name] = {impl: results[case, impl][0] for impl in impls if (case, impl) in results}
-        print(
-            f"{name:34}", *(f"{row.get(impl, ''):>9}" for impl in impls), "behind" * (row["apex"] > min(row.values()))
-        )
-    with open(options.out, "w") as file:
-        json.dump(table, file, indent=1)
-    return any(row["apex"] > min(row.values()) for row in table.values())
+def main(results: Results, impls: list[str]) -> None:
+    for name, figures in side_by_side(results.chosen(CASES), impls):
+        results.add(name, figures)
+        results.hold(name, "device time over the fastest peer's", over_best_peer(figures, "gpu"), 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main, peers=PEERS, impls=IMPLEMENTATIONS)

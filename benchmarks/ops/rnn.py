@@ -1,16 +1,13 @@
 """Time apex.RNN's LSTM beside nn.LSTM, forward and backward, on a GPU.
 
-    python -m benchmarks.ops.rnn
-
-Times are microseconds in a loop, as in speed.py. The exit status is 1 if ours takes over 1.1 times as long.
+Times are microseconds, as in speed.py, but the least of seven turns. In a loop, ours may take 1.1 times as long.
 """
-
-import sys
 
 import torch
 
 import apex.RNN
-from benchmarks.harness.timing import FP16, both_ways, measure, randn
+from benchmarks.harness.results import Results, over_best_peer, record
+from benchmarks.harness.timing import FP16, alternately, both_ways, randn
 
 SHAPES = [(35, 20, 256, 2), (70, 64, 1024, 3), (128, 128, 2048, 1), (1, 16, 1024, 2)]  # steps, batch, width, layers
 
@@ -32,22 +29,21 @@ def compare(steps, batch, width, layers, dtype):
         state = h.detach(), c.detach()
         return output
 
-    calls = both_ways(run_ours, x, *ours.parameters()), both_ways(run_theirs, x, *theirs.parameters())
-    # In turn, since the host's speed drifts.
-    rounds = [[measure(call, rounds=1, calls=10)["loop"] for call in calls] for _ in range(7)]
-    return [min(times) for times in zip(*rounds)]
+    calls = {
+        "apex": both_ways(run_ours, x, *ours.parameters()),
+        "torch": both_ways(run_theirs, x, *theirs.parameters()),
+    }
+    return alternately(calls, turns=7, summary=min, rounds=1, calls=10)
 
 
-def main():
-    ratios = []
-    print("steps, batch, width, layers, dtype: apex, nn.LSTM, ratio")
-    for shape in SHAPES:
-        for dtype in (FP16, torch.float32):
-            ours, theirs = compare(*shape, dtype)
-            ratios.append(ours / theirs)
-            print(f"{shape} {dtype}: {ours:.0f} {theirs:.0f} {ratios[-1]:.2f}", flush=True)
-    return int(max(ratios) > 1.1)
+def main(results: Results) -> None:
+    dtypes = {"float16": FP16, "float32": torch.float32}
+    cases = {", ".join([*map(str, shape), name]): (*shape, dtypes[name]) for shape in SHAPES for name in dtypes}
+    for name, case in results.chosen(cases).items():
+        share = over_best_peer(figures := compare(*case), "loop")
+        results.add(name, figures | {"share": share})
+        results.hold(name, "loop time over nn.LSTM's", share, 1.1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main)

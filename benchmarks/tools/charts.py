@@ -1,14 +1,12 @@
-"""Draws the charts of docs/reference/benchmarks.md: python -m benchmarks.tools.charts FOLDER
+"""The charts of the benchmarks page, each drawn from the cases of one run. What a run lacks is left out."""
 
-FOLDER receives an image for each that it holds of speed.json, steps.json and widths.json, as `make bench` leaves them,
-and of float8.json and optimizers.json, from benchmarks.training.float8_training and optimizer_training.
-"""
+import statistics
+from typing import Any
 
-import json
-import sys
-from pathlib import Path
+from matplotlib import ticker
+from matplotlib.figure import Figure
 
-from matplotlib import pyplot, ticker
+Cases = dict[str, dict[str, Any]]
 
 # name, colour, marker
 STYLES = {
@@ -18,52 +16,51 @@ STYLES = {
     "liger": ("Liger", "#e69f00", "v"),
     "nvidia": ("NVIDIA Apex, separate run", "#009e73", "D"),
 }
-# Milliseconds for PyTorch, O1 and O2 in the run that h100-nvidia-apex.json comes from.
-NVIDIA_STEPS = {
-    "bert-large 32": (107.3, 133.9, 92.3),
-    "bert-base 8": (33.0, 43.7, 36.1),
-    "resnet50 256": (53.6, 55.1, 55.1),
-}
 
 
-def whole_steps(steps):
-    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
-    rows = [(model, level) for model in steps for level in ("O1", "O2")]
-    shares = {
-        "apex": [steps[model][level]["ms"] / steps[model]["torch"]["ms"] for model, level in rows],
-        "nvidia": [NVIDIA_STEPS[model][int(level[1])] / NVIDIA_STEPS[model][0] for model, level in rows],
-    }
-    for offset, (impl, values) in zip((-0.2, 0.2), shares.items()):
-        name, colour, _ = STYLES[impl]
-        bars = axes.barh([row + offset for row in range(len(rows))], values, 0.4, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.2f", padding=-50, color="white", fontsize=9)
+def has(case: dict[str, Any], impl: str, key: str) -> bool:
+    return isinstance(case.get(impl), dict) and key in case[impl]
+
+
+def whole_steps(cases: Cases) -> Figure:
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    rows = [(model, level) for model in cases for level in ("O1", "O2") if {level, "torch"} <= cases[model].keys()]
+    runs = {"apex": cases, "nvidia": {model: case["nvidia"] for model, case in cases.items() if "nvidia" in case}}
+    for offset, (impl, run) in zip((-0.2, 0.2), runs.items()):
+        if run:
+            name, colour, _ = STYLES[impl]
+            shares = [run[model][level]["ms"] / run[model]["torch"]["ms"] for model, level in rows]
+            bars = axes.barh([row + offset for row in range(len(rows))], shares, 0.4, color=colour, label=name)
+            axes.bar_label(bars, fmt="%.2f", padding=-50, color="white", fontsize=9)
     axes.axvline(1, color=STYLES["torch"][1], label="PyTorch autocast and GradScaler")
-    axes.set_yticks(range(len(rows)), [f"{model.split()[0]}, {level}" for model, level in rows])
+    axes.set_yticks(range(len(rows)), [f"{model}, {level}" for model, level in rows])
     axes.invert_yaxis()
     axes.set_xlabel("time of a step over PyTorch's in the same run (lower is faster)")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 
-def operations(cases, nvidia):
-    figure, both = pyplot.subplots(1, 2, figsize=(10, 9), sharey=True, layout="constrained")
+def operations(cases: Cases) -> Figure:
+    figure = Figure(figsize=(10, 9), layout="constrained")
+    both = figure.subplots(1, 2, sharey=True)
     for axes, key, title in zip(both, ("gpu", "loop"), ("device time", "loop time")):
-        axes.axvspan(0.5, 1, color="0.9", label="a peer is faster")
         axes.axvline(1, color=STYLES["apex"][1], label="Reapex")
-        # Host time cannot be compared between runs.
-        for impl in ("torch", "compile", "liger", "nvidia")[: 4 if key == "gpu" else 3]:
+        least = 0.5
+        for impl in ("torch", "compile", "liger", "nvidia"):
             points = []
             for row, (name, case) in enumerate(cases.items()):
-                peer = nvidia.get(name, {}).get("apex") if impl == "nvidia" else case.get(impl)
-                if impl != "nvidia" and "fast-layer" in name:
-                    peer = cases.get(name.replace("fast-", ""), {}).get(impl)
-                if isinstance(peer, dict) and isinstance(case.get("apex"), dict):
-                    points.append((peer[key] / case["apex"][key], row))
+                peers = cases.get(name.replace("fast-layer", "layer"), {}) | case
+                if has(peers, impl, key) and has(case, "apex", key):
+                    points.append((peers[impl][key] / case["apex"][key], row))
             if points:
                 label, colour, marker = STYLES[impl]
                 axes.scatter(*zip(*points), s=22, color=colour, marker=marker, label=label, zorder=3)
-        axes.set(xscale="log", xlim=(0.5, 160), xlabel=f"a peer's {title} over ours")
+                least = min(least, 0.9 * min(points)[0])  # no loss falls off the chart
+        axes.axvspan(least, 1, color="0.9", label="a peer is faster", zorder=0)
+        axes.set(xscale="log", xlabel=f"a peer's {title} over ours")
         axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50, 100], ["0.5", "1", "2", "5", "10", "20", "50", "100"])
+        axes.set_xlim(least, 160)
         axes.grid(color="0.85", linewidth=0.5)
     labels = [name.removeprefix("optimizer ").removeprefix("norm ") for name in cases]
     both[0].set_yticks(range(len(cases)), labels, fontsize=8)
@@ -72,13 +69,14 @@ def operations(cases, nvidia):
     return figure
 
 
-def norm_widths(table):
-    figure, both = pyplot.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+def norm_widths(cases: Cases) -> Figure:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    both = figure.subplots(1, 2, sharey=True)
     for axes, kind, title in zip(both, ("layer", "rms"), ("layer norm", "RMS norm")):
-        rows = {int(name.split()[1]): row for name, row in table.items() if name.startswith(kind)}
-        for impl in next(iter(rows.values())):
-            name, colour, marker = STYLES[impl]
-            axes.plot(list(rows), [row[impl] for row in rows.values()], marker=marker, ms=4, color=colour, label=name)
+        rows = {int(name.split()[1]): case for name, case in cases.items() if name.startswith(kind)}
+        for impl, (name, colour, marker) in STYLES.items():
+            if points := [(width, row[impl]["over_floor"]) for width, row in rows.items() if has(row, impl, "gpu")]:
+                axes.plot(*zip(*points), marker=marker, ms=4, color=colour, label=name)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(ticker.ScalarFormatter())
         axes.set(yscale="log", title=title, xlabel="width")
@@ -90,36 +88,32 @@ def norm_widths(table):
     return figure
 
 
-def curves(runs, key):
-    """Of runs that differ in `key` and in their seeds. On the right, against the first run."""
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-    base, names = runs[0]["validation"], list(dict.fromkeys(run[key] for run in runs))
-    for run in runs:
-        curve, style = (
-            run["validation"],
-            {"color": f"C{names.index(run[key])}", "linestyle": "--" if run["seed"] else "-"},
-        )
-        left.plot(list(map(int, curve)), curve.values(), label=f"{run[key]}, seed {run['seed']}", **style)
-        right.plot(list(map(int, curve)), [100 * (curve[step] / base[step] - 1) for step in curve], **style)
+def curves(cases: Cases) -> Figure:
+    """Each case's mean, with its seeds faint behind it. On the right, against the first case's mean."""
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    base = None
+    for index, (name, case) in enumerate(cases.items()):
+        seeds = [dict(case[key]["curve"]) for key in case if has(case, key, "curve")]
+        mean = {step: statistics.mean(curve[step] for curve in seeds) for step in seeds[0]}
+        base = base or mean
+        for curve, style in (mean, {"label": name}), *((curve, {"alpha": 0.3, "linewidth": 0.7}) for curve in seeds):
+            left.plot(list(curve), list(curve.values()), color=f"C{index}", **style)
+            right.plot(
+                list(curve), [100 * (curve[step] / base[step] - 1) for step in curve], color=f"C{index}", **style
+            )
     left.set(xlabel="step", ylabel="validation loss, nats a byte")
-    right.set(xlabel="step", ylabel=f"% above {names[0]} with seed 0")
-    left.legend(frameon=False)
+    right.set(xlabel="step", ylabel=f"% above {next(iter(cases))}")
+    left.legend(frameon=False, fontsize=9)
     return figure
 
 
-def main(folder):
-    nvidia = json.loads((Path(__file__).parents[1] / "h100-nvidia-apex.json").read_text())
-    charts = {
-        "steps": ("whole_steps", whole_steps),
-        "speed": ("operations", lambda speed: operations(speed["cases"], nvidia["cases"])),
-        "widths": ("norm_widths", norm_widths),
-        "float8": ("float8_curves", lambda runs: curves(runs, "precision")),
-        "optimizers": ("optimizer_curves", lambda runs: curves(runs, "optimizer")),
-    }
-    for name, (image, draw) in charts.items():
-        if (source := folder / f"{name}.json").exists():
-            draw(json.loads(source.read_text())).savefig(folder / f"{image}.png", dpi=100)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+# image: the benchmark, and what draws it
+CHARTS = {
+    "whole_steps": ("whole_steps", whole_steps),
+    "operations": ("speed", operations),
+    "norm_widths": ("norm_widths", norm_widths),
+    "float8_curves": ("float8_training", curves),
+    "bfloat16_curves": ("bfloat16_training", curves),
+    "optimizer_curves": ("optimizer_training", curves),
+}

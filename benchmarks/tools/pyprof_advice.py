@@ -1,15 +1,13 @@
-"""Take each of pyprof's hints, and time the result on a GPU.
+"""Take each of pyprof's hints, and time the result on a GPU. Times are milliseconds a step, without the profiler.
 
-    python -m benchmarks.tools.pyprof_advice [gpt] [hints]
-
-`gpt` profiles examples/profile_gpt.py, makes the first change that the advice names, and asks again.
-`hints` has a small program for each hint, before and after. Times are milliseconds a step, without the profiler.
-The exit status is 1 if a hint of the second kind is not given, is still given afterwards, or gains nothing.
+`--only gpt` profiles examples/profile_gpt.py, makes the first change that the advice names, and asks again.
+`--only hint` has a small program for each hint, which must be given before the change and not after it, and must gain.
 """
 
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -26,6 +24,7 @@ from apex.optimizers import FusedAdam
 from apex.pyprof._read import load
 from apex.pyprof._show.advice import hints
 from apex.pyprof._show.roofline import Roofline
+from benchmarks.harness.results import Figures, Results, record
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from profile_gpt import as_graph, milliseconds_per_step, training_step
@@ -56,8 +55,14 @@ def advice(step):
     return {hint.name: hint.stake / 1e6 for hint in hints(rows, Roofline(rows))}, sum(r.duration for r in rows) / 1e6
 
 
-def follow_on_gpt():
-    print(f"{'hint':24} {'change':15} at stake   before    after  kernels before, after")
+def before_and_after(times: Sequence[float], kernels: Sequence[float]) -> Figures:
+    return {
+        key: {"ms": round(ms, 3), "kernels_ms": round(total, 3)}
+        for key, ms, total in zip(("before", "after"), times, kernels)
+    }
+
+
+def follow_on_gpt(results: Results) -> None:
     made, step = [], training_step([], "cuda")
     stakes, kernels = advice(step)
     # The graph comes last, because its kernels have no operators to give advice about.
@@ -65,13 +70,13 @@ def follow_on_gpt():
         made.append(CHANGE_FOR[names[0]])
         changed = training_step(made, "cuda")
         times, (left, kernels_after) = timed(step, changed), advice(changed)
-        figures = (stakes[names[0]], *times, kernels, kernels_after)
-        print(f"{names[0]:24} {made[-1]:15}", *(f"{figure:8.2f}" for figure in figures), flush=True)
+        figures = {"hint": names[0], "at_stake": round(stakes[names[0]], 3)}
+        results.add(f"gpt {made[-1]}", figures | before_and_after(times, (kernels, kernels_after)))
         step, stakes, kernels = changed, left, kernels_after
     for change in made[:-1] if made[-1:] == ["graph"] else ():
         if change not in ("amp", "FusedAdam"):  # the graph needs the second
             without, final = timed(training_step([other for other in made if other != change], "cuda"), step)
-            print(f"in the graph, without {change}: {without:.2f}, against {final:.2f}", flush=True)
+            results.add(f"gpt {change}", {"in_the_graph": {"without": round(without, 3), "with": round(final, 3)}})
 
 
 def both_ways(function, *shape, options=HALF, memory_format=torch.contiguous_format):
@@ -159,25 +164,23 @@ CASES = {
 }
 
 
-def take_each_hint():
-    print(f"{'hint':24} at stake   before    after  kernels before, after")
-    failures = 0
-    for name, build in CASES.items():
-        steps = build(False), build(True)
+def take_each_hint(results: Results) -> None:
+    for case, name in results.chosen({f"hint {name}": name for name in CASES}).items():
+        steps = CASES[name](False), CASES[name](True)
         before, after = timed(*steps)
         (given, kernels_before), (left, kernels_after) = map(advice, steps)
-        problem = "not given" if name not in given else "still given" if name in left else "no gain" * (after >= before)
-        figures = (given.get(name, 0), before, after, kernels_before, kernels_after)
-        print(f"{name:24}", *(f"{figure:8.3f}" for figure in figures), problem, flush=True)
-        failures += bool(problem)
-    return failures
+        figures = before_and_after((before, after), (kernels_before, kernels_after))
+        results.add(case, {"at_stake": round(given.get(name, 0), 3), **figures})
+        results.require(case, name in given, "it is not given")
+        results.require(case, name not in left, "it is still given after the change")
+        results.require(case, after < before, "the change gains nothing")
+
+
+def main(results: Results) -> None:
+    if results.wants("gpt"):
+        follow_on_gpt(results)
+    take_each_hint(results)
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["gpt", "hints"]
-    if not torch.cuda.is_available() or not set(parts) <= {"gpt", "hints"}:
-        sys.exit(__doc__)
-    print(torch.cuda.get_device_name(), torch.__version__)
-    if "gpt" in parts:
-        follow_on_gpt()
-    sys.exit(1 if "hints" in parts and take_each_hint() else 0)
+    record(main)

@@ -1,14 +1,11 @@
 """Time `python -m apex.pyprof.prof` on traces of growing size, and take its peak memory.
 
-    python -m benchmarks.tools.pyprof_scale [--trace FILE] [--events N ...]
-
 The traces repeat a real one, by default the H100 trace of the tests. Each run reads the trace and writes the table of
-all kernels, the advice and the report. The original's run is nearly all imports. The last two columns are the cost of
-each event added since the row before. The exit status is 1 if a million events take over a minute, or if that cost
-doubles from the second size to the last. The first size is left out, because it reuses memory that the imports freed.
+all kernels, the advice and the report. The original's run is nearly all imports. `each_event` is the cost of each
+event added since the case before. A million events may take a minute, and that cost may not double from the second
+size to the last. The first size is left out, because it reuses memory that the imports freed.
 """
 
-import argparse
 import gzip
 import json
 import os
@@ -17,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks.harness.results import Results, record
 
 SAMPLE = Path(__file__).parents[2] / "tests" / "data" / "h100-trace-1.json.gz"
 ID_STEP = 10**7
@@ -58,32 +57,28 @@ def measure(file):
     return time.perf_counter() - began, usage.ru_maxrss / 1000
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trace", type=Path, default=SAMPLE)
-    parser.add_argument("--events", type=int, nargs="+", default=[500_000, 1_000_000, 2_000_000])
-    options = parser.parse_args()
-    with (gzip.open if options.trace.suffix == ".gz" else open)(options.trace, "rb") as stream:
-        trace = json.load(stream)
-    count, costs, is_slow = len(trace["traceEvents"]), [], False
-    print("   events  file MB  seconds  peak MB  µs/event  bytes/event")
+def main(results: Results, trace: Path, events: list[str]) -> None:
+    with (gzip.open if trace.suffix == ".gz" else open)(trace, "rb") as stream:
+        original = json.load(stream)
+    count, costs, before = len(original["traceEvents"]), [], None
+    sizes = sorted({1, *(-(-int(wanted) // count) for wanted in events)})
     with tempfile.TemporaryDirectory() as folder:
-        file, before = Path(folder, "trace.json"), None
-        write_repeated(trace, 1, file)
+        write_repeated(original, 1, file := Path(folder, "trace.json"))
         measure(file)  # fills the caches of Python and Matplotlib
-        for repeats in (1, *(-(-events // count) for events in sorted(options.events))):
-            write_repeated(trace, repeats, file)
+        for name, repeats in results.chosen({f"{repeats * count:,}": repeats for repeats in sizes}).items():
+            write_repeated(original, repeats, file)
             seconds, peak = measure(file)
-            line = f"{repeats * count:9,} {file.stat().st_size / 1e6:8.0f} {seconds:8.1f} {peak:8.0f}"
-            if before and repeats > before[0]:
+            figures = {"file_MB": file.stat().st_size / 1e6, "seconds": round(seconds, 2), "peak_MB": peak}
+            if before:
                 added = (repeats - before[0]) * count
-                costs.append([1e6 * (now - then) / added for now, then in zip((seconds, peak), before[1:])])
-                line += f" {costs[-1][0]:9.1f} {costs[-1][1]:12.0f}"
+                costs.append({"µs": 1e6 * (seconds - before[1]) / added, "bytes": 1e6 * (peak - before[2]) / added})
+                figures["each_event"] = costs[-1]
+            results.add(name, figures)
+            results.hold(name, "the time in seconds", seconds, 60 * max(1, repeats * count / 1e6))
             before = repeats, seconds, peak
-            is_slow |= seconds > 60 * max(1, repeats * count / 1e6)
-            print(line, flush=True)
-    sys.exit(is_slow or (len(costs) > 2 and any(last > 2 * second for second, last in zip(costs[1], costs[-1]))))
+    for unit in costs[1] if len(costs) > 2 else ():
+        results.hold(name, f"an event's cost in {unit}", costs[-1][unit], 2 * costs[1][unit])
 
 
 if __name__ == "__main__":
-    main()
+    record(main, "cpu", trace=SAMPLE, events=["500000", "1000000", "2000000"])

@@ -1,14 +1,8 @@
-"""Hold the output of model_step.py against the targets.
+"""The targets of model_step.py."""
 
-    python -m benchmarks.training.check_models RESULTS.jsonl [REGEX]
-
-The peer's row must come from the same run on the same machine.
-"""
-
-import json
 import re
-import sys
-from pathlib import Path
+
+from benchmarks.harness.results import Figures, Results
 
 # model: (the fastest bfloat16 peer so far, our time as a share of the fastest, our peak in GiB)
 BF16 = {
@@ -27,38 +21,24 @@ TARGETS = {"apex": BF16, "apex+blocks": BF16, "apex+fp8": FP8}
 FIRST_STEP_S = 15  # without torch.compile
 
 
-def judge(rows, recipe, peer, share, peak):
-    """A line of figures, and whether every target holds."""
+def judge(results: Results, model: str, recipe: str, rows: dict[str, Figures]) -> None:
+    name, (peer, share, peak) = f"{model} {recipe}", TARGETS[recipe][model]
     if recipe not in rows or peer not in rows:
-        return f"needs the rows {recipe} and {peer}", False
+        results.hold(name, f"the time beside {peer}", None, share)
+        return
     ours = rows[recipe]
-    rivals = [row for name, row in rows.items() if name == peer or not re.search("apex|by-hand|ao", name)]
-    ratio = ours["ms"] / min(row["ms"] for row in rivals)
-    first, last = (abs(a - b) for a, b in zip(ours["losses"], rows[peer]["losses"]))
-    holds = {
-        "time": ratio <= share,
-        "memory": ours["peak_GiB"] <= peak,
-        "first step": "blocks" in recipe or ours["first_s"] <= FIRST_STEP_S,
-        "loss": first < 0.05 and last < 0.5,
-    }
-    short = ", ".join(name for name, good in holds.items() if not good)
-    return f"{ratio:.2f} of the peer ({share}), {ours['peak_GiB']} GiB ({peak})" + f"  short: {short}" * bool(
-        short
-    ), not short
+    rivals = [row for other, row in rows.items() if other == peer or not re.search("apex|by-hand|ao", other)]
+    results.hold(name, "the time over the fastest peer's", ours["ms"] / min(row["ms"] for row in rivals), share)
+    results.hold(name, "the peak in GiB", ours["peak_GiB"], peak)
+    if "blocks" not in recipe:
+        results.hold(name, "the first step in seconds", ours["first_s"], FIRST_STEP_S)
+    for which, found, wanted, most in zip(("first", "last"), ours["losses"], rows[peer]["losses"], (0.05, 0.5)):
+        results.hold(name, f"the {which} loss's distance from the peer's", abs(found - wanted), most)
 
 
-def main():
-    measured = [row for row in map(json.loads, Path(sys.argv[1]).read_text().splitlines()) if "ms" in row]
-    verdicts = []
-    for recipe, models in TARGETS.items():
-        for model, target in models.items():
-            if re.search("".join(sys.argv[2:3]), case := f"{model} {recipe}"):
-                line, good = judge({row["recipe"]: row for row in measured if row["model"] == model}, recipe, *target)
-                print(f"{case:32}{line}")
-                verdicts.append(good)
-    print(f"{sum(verdicts)} of {len(verdicts)} model targets met")
-    return 0 if verdicts and all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def hold_targets(results: Results) -> None:
+    for model, figures in results.cases.items():
+        rows = {recipe: row for recipe, row in figures.items() if isinstance(row, dict)}
+        for recipe, models in TARGETS.items():
+            if model in models:
+                judge(results, model, recipe, rows)

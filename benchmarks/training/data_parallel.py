@@ -2,10 +2,10 @@
 
     torchrun --nproc-per-node 8 -m benchmarks.training.data_parallel
 
-On NCCL if there are GPUs, with bfloat16 autocast, and otherwise on gloo. Weights and messages are float32 throughout.
+On NCCL with bfloat16 autocast if each rank can have a GPU, and otherwise on gloo and the CPU. Weights and messages are
+float32 throughout.
 """
 
-import argparse
 import gc
 import os
 import statistics
@@ -21,6 +21,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel
+from benchmarks.harness.results import Results, record
 from benchmarks.training.traffic import traffic_of
 
 SIZES = {"cuda": {"layers": 12, "width": 1024, "tokens": 8192}, "cpu": {"layers": 6, "width": 512, "tokens": 128}}
@@ -73,32 +74,27 @@ def measure(way, device, layers, width, tokens, steps):
     run()
     if x.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    row = f"{way:<18}{statistics.median(run() for _ in range(3)):>10.1f}"
-    row += f"{torch.cuda.max_memory_allocated() / 2**30:>10.2f}" if x.is_cuda else f"{'-':>10}"
+    figures = {"ms": round(statistics.median(run() for _ in range(3)), 1)}
+    if x.is_cuda:
+        figures["peak_GiB"] = round(torch.cuda.max_memory_allocated() / 2**30, 2)
     calls = traffic_of(step)
-    return row + f"{len(calls):>8}{sum(call.size for call in calls) / 2**20:>10.1f}"
+    return figures | {"calls": len(calls), "MiB": sum(call.size for call in calls) / 2**20}
 
 
-def report(device, **sizes):
-    head = f"{'':<18}{'ms':>10}{'peak GiB':>10}{'calls':>8}{'MiB':>10}"
-    lines = [f"{dist.get_world_size()} ranks on {dist.get_backend()}, {sizes}", head]
-    for way in WAYS:
-        lines.append(measure(way, device, **sizes))
+def device_type() -> str:
+    return "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "cpu"
+
+
+def main(results: Results, **sizes: int) -> None:
+    if has_gpus := device_type() == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if has_gpus else "gloo")
+    device = torch.device("cuda", torch.cuda.current_device()) if has_gpus else torch.device("cpu")
+    for way in results.chosen(WAYS):
+        results.add(way, measure(way, device, **sizes))
         gc.collect()
-    return "\n".join(lines)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    has_gpus = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_gpus else torch.device("cpu")
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {**SIZES[device.type], "steps": 10}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    sizes = vars(parser.parse_args())
-    if has_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if has_gpus else "gloo")
-    text = report(device, **sizes)
-    if dist.get_rank() == 0:
-        print(text, flush=True)
-    dist.destroy_process_group()
+    record(main, device_type(), **SIZES[device_type()], steps=10)

@@ -1,21 +1,26 @@
 """Train one model with AdamW, 8-bit AdamW, our Muon and PyTorch's, with two seeds each, and compare validation losses.
 
-    python -m benchmarks.training.optimizer_training TEXT OUT.json [--steps 800]
-
-The model is a Llama of 13 million parameters, on the bytes of TEXT, in float32 under bfloat16 autocast. Exits with 1
-unless, in the mean over seeds, 8-bit ends within 1% of AdamW, and our Muon within 1% of PyTorch's.
+The model is a Llama of 13 million parameters, on the bytes of --text, in float32 under bfloat16 autocast. In the mean
+over seeds, 8-bit must end within 1% of AdamW, and our Muon within 1% of PyTorch's.
 """
 
-import argparse
-import json
-import statistics
-import sys
 from pathlib import Path
 
 import torch
 
 from apex.optimizers import FusedAdam, FusedMuon, muon_param_groups
-from benchmarks.harness import text
+from benchmarks.harness.curves import compare, train_side_by_side
+from benchmarks.harness.results import Figures, Results, record
+from benchmarks.harness.text import (
+    GCIDE,
+    batches_of,
+    check_exists,
+    llama,
+    loss_of,
+    validation_curve,
+    warm_up_and_decay,
+    windows_of,
+)
 
 BATCH, LENGTH, SEEDS = 16, 512, (0, 1)
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
@@ -37,15 +42,16 @@ OPTIMIZERS = {
 }
 
 
-def train(name, seed, windows, held_out, steps):
+def train(name: str, seed: int, text: Path, steps: int) -> Figures:
+    windows, held_out = windows_of(text, LENGTH, BATCH)
     torch.manual_seed(seed)
-    batches, model = text.batches_of(windows, BATCH, steps), text.llama(windows.device, **SIZES)
+    batches, model = batches_of(windows, BATCH, steps), llama(windows.device, **SIZES)
     optimizers = OPTIMIZERS[name](model)
-    schedules = [text.warm_up_and_decay(optimizer, steps) for optimizer in optimizers]
+    schedules = [warm_up_and_decay(optimizer, steps) for optimizer in optimizers]
 
     def take_step(batch):
         with torch.autocast(batch.device.type, torch.bfloat16):
-            loss = text.loss_of(model, batch)
+            loss = loss_of(model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for each in (*optimizers, *schedules):
@@ -53,28 +59,17 @@ def train(name, seed, windows, held_out, steps):
         model.zero_grad()
 
     sample = held_out[:: max(len(held_out) // 256, 1)]
-    curve = text.validation_curve(model, take_step, batches, windows, sample[: len(sample) // BATCH * BATCH])
-    return {"optimizer": name, "seed": seed, "validation": curve}
+    curve = validation_curve(model, take_step, batches, windows, sample[: len(sample) // BATCH * BATCH])
+    return {"curve": curve}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=800)
-    options, results = parser.parse_args(), []
-    parts = text.windows_of(options.text, LENGTH, BATCH)
-    for name in OPTIMIZERS:
-        for seed in SEEDS:
-            results.append(train(name, seed, *parts, options.steps))
-            print(results[-1], flush=True)
-            options.out.write_text(json.dumps(results))
-    wide, narrow, theirs, ours = (
-        statistics.mean(result["validation"][options.steps] for result in results if result["optimizer"] == name)
-        for name in OPTIMIZERS
-    )
-    return max(abs(narrow / wide - 1), abs(ours / theirs - 1)) > 0.01
+def main(results: Results, text: Path, steps: int) -> None:
+    check_exists(text)
+    train_side_by_side(results, train, dict.fromkeys(OPTIMIZERS, SEEDS), text, steps, gib=4)
+    for ours, theirs in ("8-bit AdamW", "AdamW"), ("FusedMuon", "PyTorch's Muon"):
+        above = compare(results, ours, theirs)
+        results.hold(ours, f"the final loss's distance from {theirs}", above and abs(above), 0.01)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    record(main, peers=["transformers"], text=GCIDE, steps=2000)

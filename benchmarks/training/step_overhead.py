@@ -16,6 +16,7 @@ from torch import nn
 import apex
 from apex import amp
 from apex.optimizers import FusedAdam, FusedSGD
+from benchmarks.harness.results import Results, record
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PACKAGE = str(Path(apex.__file__).parent)
@@ -71,13 +72,17 @@ def calls_of(step):
     return calls
 
 
-if __name__ == "__main__":
+def main(results: Results) -> None:
     gc.disable()
-    for name, (level, make) in RECIPES.items():
-        cells = []
+    for name, (level, make) in results.chosen(RECIPES).items():
+        figures = {}
         for count in (2, 200):
             step = make_step(level, make, count)
             micros = statistics.median([step() for _ in range(400)][100:]) * 1e6
             calls = calls_of(step)
-            cells.append(f"{count} tensors {micros:5.0f} us, {calls.total():4} calls in {len(calls)} files")
-        print(f"{name:26}", "; ".join(cells))
+            figures[f"{count} tensors"] = {"host": round(micros, 1), "calls": calls.total(), "files": len(calls)}
+        results.add(name, figures)
+
+
+if __name__ == "__main__":
+    record(main, DEVICE)

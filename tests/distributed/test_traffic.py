@@ -96,13 +96,13 @@ def test_ranks_that_differ_keep_buckets_and_halos_in_one_order(is_sharded):
 
 
 def small_benchmark(rank):
-    from benchmarks.training.data_parallel import report
+    from benchmarks.training.data_parallel import WAYS, measure
 
-    return report(the_device(), layers=2, width=32, tokens=8, steps=1)
+    return {way: measure(way, the_device(), layers=2, width=32, tokens=8, steps=1) for way in WAYS}
 
 
 def test_the_benchmark_runs_and_finds_as_many_bytes_as_pytorch_sends():
-    rows = {line[:18].strip(): line[18:].split() for line in on_ranks(2, small_benchmark)[0].splitlines()[2:]}
-    assert len(rows) == 5
-    assert rows["our DDP"][-1] == rows["PyTorch's DDP"][-1] == "0.1"
-    assert rows["our sharded Adam"][-1] == rows["PyTorch's ZeRO"][-1] == "0.2"
+    sent = {way: round(figures["MiB"], 1) for way, figures in on_ranks(2, small_benchmark)[0].items()}
+    assert len(sent) == 5
+    assert sent["our DDP"] == sent["PyTorch's DDP"] == 0.1
+    assert sent["our sharded Adam"] == sent["PyTorch's ZeRO"] == 0.2
