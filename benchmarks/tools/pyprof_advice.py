@@ -68,7 +68,7 @@ def follow_on_gpt(results: Results) -> None:
     # The graph comes last, because its kernels have no operators to give advice about.
     while names := sorted((name for name in stakes if CHANGE_FOR.get(name) not in (None, *made)), key="gaps".__eq__):
         made.append(CHANGE_FOR[names[0]])
-        changed = training_step(made, "cuda")
+        changed = training_step(list(made), "cuda")  # a step reads its list at every call
         times, (left, kernels_after) = timed(step, changed), advice(changed)
         figures = {"hint": names[0], "at_stake": round(stakes[names[0]], 3)}
         results.add(f"gpt {made[-1]}", figures | before_and_after(times, (kernels, kernels_after)))
