@@ -1,5 +1,6 @@
 """The one way in which an operation is timed."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -48,8 +49,9 @@ def alternately(
 def copy_bandwidth(results: Results) -> float:
     """In bytes a microsecond, counting both the read and the write. The results' file gets it too."""
     source = randn(1 << 29)
-    target = torch.empty_like(source)
-    bandwidth = 2 * source.nbytes / measure(lambda: target.copy_(source))["gpu"]
+    bandwidth = 2 * source.nbytes / measure(functools.partial(torch.empty_like(source).copy_, source))["gpu"]
+    del source
+    torch.cuda.empty_cache()  # other processes may need the room
     results.machine["copy_TB_s"] = round(bandwidth / 1e6, 2)
     return bandwidth
 

@@ -5,6 +5,8 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.harness.catalog import UNFINISHED
+
 Run = dict[str, Any]  # what a benchmark's file holds
 
 
@@ -61,7 +63,7 @@ def provenance(run: Run) -> str:
             0, machine["card"] + (f" (copies {machine['copy_TB_s']} TB/s)" if "copy_TB_s" in machine else "")
         )
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
-    warning = " The run was cut short." * (run["outcome"] == "unfinished")
+    warning = " The run was cut short." * (run["outcome"] == UNFINISHED)
     return f"<sub>Measured on {run['date']}: {', '.join(hardware)}; {software}; `{run['command']}`.{warning}</sub>"
 
 
