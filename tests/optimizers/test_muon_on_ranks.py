@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from apex import amp
-from apex.optimizers import FusedMuon, muon_param_groups
+from apex.optimizers import FusedAdam, FusedMuon, muon_param_groups
 from apex.optimizers._muon import chunks
 from apex.parallel import DistributedDataParallel
 from apex.transformer import parallel_state
@@ -137,3 +137,31 @@ def megatrons_layers(rank):
 
 def test_the_layers_of_apex_transformer():
     assert max(on_ranks(2, megatrons_layers)) < ERROR
+
+
+def clipping_megatrons_shards(rank):
+    """A row-parallel layer's bias is on both ranks, and counts once."""
+    parallel_state.initialize_model_parallel(2)
+    mesh = init_device_mesh(the_device().type, (2,))
+    of_weight, of_bias, of_other = torch.randn(3, 4, 6).half().float().to(the_device())
+    for kind, level, has_dtensor in (FusedMuon, "O0", True), (FusedMuon, "O2", False), (FusedAdam, "O2", False):
+        layer = RowParallelLinear(6, 4, use_cpu_initialization=True).to(the_device())
+        other = nn.Parameter(distribute_tensor(torch.zeros_like(of_other), mesh, [Shard(0)]))
+        groups = [{"params": [layer.weight, other]}, {"params": [layer.bias], "use_muon": False}]
+        optimizer = kind(groups if has_dtensor else [{"params": [layer.weight]}, groups[1]], clip_grad_norm=0.5)
+        amp.initialize(layer, optimizer, opt_level=level, loss_scale=1.0, verbosity=0)
+        parts = [of_weight.flatten(), of_bias[:, 0], *[of_other.flatten()] * has_dtensor]
+        for is_finite in True, False:
+            factor, before = 1.0 if is_finite or rank else torch.inf, layer.bias.detach().clone()
+            loss = (layer.weight * of_weight.chunk(2, 1)[rank]).sum() * factor + (layer.bias * of_bias[:, 0]).sum()
+            with amp.scale_loss(loss, optimizer) as scaled:
+                scaled.backward()
+            other.grad = distribute_tensor(of_other, mesh, [Shard(0)])
+            optimizer.step()
+            optimizer.zero_grad()
+            assert torch.equal(layer.bias, before) != is_finite
+            assert not is_finite or distance(optimizer.grad_norm, torch.cat(parts).norm()) < 1e-6
+
+
+def test_clipping_takes_the_norm_of_megatrons_whole_layers():
+    on_ranks(2, clipping_megatrons_shards)

@@ -28,6 +28,7 @@ from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step, UpdateRule
 from apex.optimizers._storage import Storage, chosen_storage
 from apex.optimizers._storage.dithered import add_noise
+from apex.optimizers._tensor_parallel import splits_of
 
 Closure = Callable[[], Any] | None
 Params = Iterable[Any]
@@ -50,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # The option `clip_grad_norm`. Trainers take an attribute of that name for a sharded optimizer's method.
     clip_limit: float | None = None
     grad_norm: Tensor | None = None  # of the last step's unscaled gradients, before they were clipped
+    tensor_group: Any = None  # over which parameters with Megatron's tags are split, if not `apex.transformer`'s
     _state_names: tuple[str, ...] = ()
     _kept_options: tuple[str, ...] = ()  # a group keeps these if a checkpoint lacks them
     _may_maximize = False
@@ -244,7 +246,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """With what a GradScaler has handed over, and with clipping."""
         if self.clip_limit is None:
             return edge.completed(context, self, grad_scaler, lambda: self._overflow_in(all_rows)), None
-        clipping = Clipping([grad for rows in all_rows for grad in rows.grads], self._device_of(self.param_groups[0]))
+        grads, device = [grad for rows in all_rows for grad in rows.grads], self._device_of(self.param_groups[0])
+        clipping = Clipping(grads, device, splits_of(all_rows, context.masters, self.tensor_group))
         context = clipping.applied(
             edge.completed(context, self, grad_scaler, lambda: clipping.overflow), self.clip_limit
         )

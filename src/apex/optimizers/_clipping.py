@@ -10,6 +10,7 @@ from apex._mixed_precision.context import StepContext
 from apex._ops import scaling
 from apex._ops.clipping import clipped_factor
 from apex._ops.multi_tensor import Scalar, TensorLists
+from apex._ops.multi_tensor.shards import Splits, local_shards
 
 
 def check_limit(limit: Any) -> None:
@@ -18,11 +19,17 @@ def check_limit(limit: Any) -> None:
 
 
 class Clipping:
-    """Of one step's gradients. One pass gives their norm and the overflow check."""
+    """Of one step's gradients. One pass gives their norm and the overflow check.
 
-    def __init__(self, grads: Sequence[Tensor], device: torch.device) -> None:
+    DTensors tell how they are split, and `splits` does for other shards.
+    """
+
+    def __init__(self, grads: Sequence[Tensor], device: torch.device, splits: Splits) -> None:
+        columns: Any = [grads]
+        if splits and (local := local_shards(columns)):
+            columns, splits = local[0], local[1] | {g: [*local[1].get(g, ()), *its] for g, its in splits.items()}
         self.overflow = torch.zeros((), dtype=torch.float32, device=device)
-        self.norm = scaling.norms(TensorLists([grads]), flag=self.overflow).total[0]
+        self.norm = scaling.norms(TensorLists(columns, splits=splits or None), flag=self.overflow).total[0]
         self.factor: Scalar = 1.0
 
     def applied(self, context: StepContext, limit: float) -> StepContext:

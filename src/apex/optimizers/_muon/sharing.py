@@ -3,7 +3,6 @@
 Under DDP every rank's part is the whole. Under FSDP2 and tensor parallelism it is a box within the whole.
 """
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from apex._distributed.collectives import all_gather, device_for, rank_and_world
 from apex._distributed.point_to_point import Message, Transfer
 from apex._ops.multi_tensor.shards import dtensor_type
 from apex._runtime.torch_private.groups import group_of_mesh
+from apex.optimizers._tensor_parallel import our_tensor_group, tagged_one
 
 Box = tuple[tuple[int, int], ...]  # the start and the length along each dimension
 
@@ -63,13 +63,13 @@ class Holders(NamedTuple):
 
 
 def holders_of(p: Any, copy: Any, is_stacked: bool, replicas: Any, tensor_group: Any) -> Holders | None:
-    """None if this rank works alone on whole matrices. If `p` is a master, the model's `copy` has Megatron's tags."""
-    tagged = next((each for each in (p, copy) if getattr(each, "tensor_model_parallel", False)), None)
+    """None if this rank works alone on whole matrices."""
+    tagged = tagged_one(p, copy)
     if isinstance(p, dtensor_type()):
         axes = [axis for placement in p.placements if (axis := getattr(placement, "dim", None)) is not None]
         holders = Holders(group_of_mesh(p.device_mesh), p.shape, (p.device_mesh, p.placements))
     elif tagged is not None and rank_and_world()[1] > 1:
-        group, axes, shape = tensor_group or _our_tensor_group(p), [tagged.partition_dim], list(p.shape)
+        group, axes, shape = tensor_group or _needed_tensor_group(p), [tagged.partition_dim], list(p.shape)
         shape[axes[0]] *= group.size()
         holders = Holders(group, torch.Size(shape), axes[0] % p.dim())
     else:
@@ -92,14 +92,13 @@ def sharing_of(p: Any, holders: Holders) -> Sharing:
     return Sharing(group, tuple(ranks), boxes, place)
 
 
-def _our_tensor_group(p: Tensor) -> Any:
-    state: Any = sys.modules.get("apex.transformer.parallel_state")  # which stands above the optimizers
-    if state is None or not state.model_parallel_is_initialized():
+def _needed_tensor_group(p: Tensor) -> Any:
+    if (group := our_tensor_group()) is None:
         raise RuntimeError(
             f"a parameter of shape {tuple(p.shape)} is marked tensor_model_parallel, and Muon needs the whole matrix. "
             "Give FusedMuon the tensor_group over which it is split."
         )
-    return state.get_tensor_model_parallel_group()
+    return group
 
 
 def _within(whole: Tensor, box: Box) -> Tensor:

@@ -21,7 +21,6 @@ def uses_muon(group: Group) -> bool:
 
 class MuonSteps(FusedOptimizer):
     process_group: Any = None  # of replicas that share the matrices out
-    tensor_group: Any = None  # over which parameters with Megatron's tags are split, if not `apex.transformer`'s
     _kept_options = ("use_muon", "stacked", "transposed", "betas", "bias_correction")
 
     @property
