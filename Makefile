@@ -14,13 +14,17 @@ CLIENTS := $(STAMPS)/clients
 CLIENT_STAMPS := $(patsubst tests/clients/requirements/%.txt,$(CLIENTS)/%.done,$(wildcard tests/clients/requirements/*.txt))
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-nccl test-clients lint docs bench
+.PHONY: demo test test-other-gpus test-nccl test-clients lint docs bench
 
 demo: $(STAMPS)/demo
 	$(PYTHON) examples/train_gpt.py $(ARGS)
 
 test: $(STAMPS)/test
-	$(PYTEST) --dist worksteal $(ARGS)
+	$(PYTEST) --dist worksteal -m "not other_gpus" $(ARGS)
+
+# Compiles every kernel for Ampere, Blackwell and MI300, as `make test` does for Hopper.
+test-other-gpus: $(STAMPS)/test
+	$(PYTEST) -m other_gpus tests/offline $(ARGS)
 
 # The tests of several ranks, each rank on a GPU of its own if there are enough, and otherwise all on one.
 test-nccl: $(STAMPS)/test

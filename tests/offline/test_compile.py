@@ -27,7 +27,10 @@ def examples_without_a_wide_kernel(lines):
     return [name for name, found in is_wide.items() if name and not found]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+OTHER_GPUS = [pytest.param(name, marks=pytest.mark.other_gpus) for name in ("sm_80", "sm_100", "sm_120", "gfx942")]
+
+
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_every_kernel_compiles_and_hot_ones_use_wide_accesses(target):
     done = run_python(Path(__file__).with_name("compiler.py"), target, APEX_BACKEND="triton")
     if "ROCm linker" in done.stderr:

@@ -29,6 +29,7 @@ _SHARING = {
     **{f"NCCL_{name}_ENABLE": "0" for name in ("NVLS", "MNNVL", "RAS")},
     **{f"NCCL_{name}_PLUGIN": "none" for name in ("NET", "TUNER")},
 }
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "triton", "apex", "pytest", "hypothesis"]
 _CALLS = ("all_reduce", "broadcast", "batch_isend_irecv", "all_gather_into_tensor", "reduce_scatter_tensor")
 
 
@@ -68,7 +69,7 @@ def started_ranks(size, function, *arguments, device="cpu", backend="gloo", time
     # A fork of a process that has imported PyTorch starts in milliseconds. That one must not have started CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "triton", "apex", "pytest"])
+    context.set_forkserver_preload(_PRELOADED)
     has_gpu = is_on_nccl() or torch.device(device).type == "cuda"
     backend = "nccl" if is_on_nccl() and backend == "gloo" else backend
     with tempfile.TemporaryDirectory() as name:
