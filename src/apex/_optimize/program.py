@@ -61,14 +61,18 @@ def program_for(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> 
     if (key := (frozenset(kinds), ambience, *described)) not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        light = functools.partial(_built, copy.deepcopy(graph), LIGHT_PATTERNS, kinds, ambience)
-        program = _built(graph, PATTERNS, kinds, ambience)
-        fused = {finding.kind for finding in program.findings if not finding.left_because}
-        run = program.run if fused else None
-        if run and ambience.device_type in SMALL and "fp8" not in fused:  # which has a rule of its own for size
-            run = _by_size(run, functools.cache(light), SMALL[ambience.device_type])
-        _remembered[key] = program._replace(run=run)
+        _remembered[key] = _for_every_size(graph, kinds, ambience)
     return _remembered[key]
+
+
+def _for_every_size(graph: fx.Graph, kinds: Collection[str], ambience: Ambience) -> Program:
+    # Even with nothing fused, a graph takes less host time than the modules that it stands for.
+    light = functools.partial(_built, copy.deepcopy(graph), LIGHT_PATTERNS, kinds, ambience, least_fused=0)
+    run, findings = _built(graph, PATTERNS, kinds, ambience, least_fused=1)
+    has_fp8 = any(finding.kind == "fp8" and not finding.left_because for finding in findings)
+    if run and ambience.device_type in SMALL and not has_fp8:  # which has a rule of its own for size
+        run = _by_size(run, functools.cache(light), SMALL[ambience.device_type])
+    return Program(run, findings)
 
 
 def _by_size(full: Callable[..., Any], light: Callable[[], Program], small: int) -> Callable[..., Any]:
@@ -79,15 +83,17 @@ def _by_size(full: Callable[..., Any], light: Callable[[], Program], small: int)
     return run
 
 
-def _built(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience) -> Program:
+def _built(*arguments: Any, least_fused: int) -> Program:
     # The patterns compute examples, which the caller's autocast, modes and profiler must not see.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        error = (future := thread.submit(_rewritten, graph, patterns, kinds, ambience)).exception()
+        error = (future := thread.submit(_rewritten, *arguments, least_fused)).exception()
     failure = Finding("", "", f"its fused form failed a trial, with {type(error).__name__}: {error}")
     return Program(None, (failure,)) if error else future.result()
 
 
-def _rewritten(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience) -> Program:
+def _rewritten(
+    graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience, least_fused: int
+) -> Program:
     rehearse = rehearsal_of(graph, ambience)
     respell_linears(graph)
     findings: list[Finding] = []
@@ -95,6 +101,8 @@ def _rewritten(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambi
         if kind in kinds:
             findings += fuse(graph)
             sort_nodes(graph)
+    if sum(not finding.left_because for finding in findings) < least_fused:
+        return Program(None, tuple(findings))
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
