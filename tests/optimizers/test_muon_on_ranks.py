@@ -58,7 +58,7 @@ def moves(rank, kind, room):
         model(torch.randn(64, 8).to(the_device())).sum().backward()
         for p in matrices:  # those of this narrow network are far from well-conditioned
             values = torch.randn(p.shape).to(p.device)
-            p.grad = p.grad * 0 + (like(p, values) if isinstance(p, DTensor) else values)
+            p.grad = like(p, values) if isinstance(p, DTensor) else values
         grads.append(whole(p.grad for p in matrices))
         optimizer.step()
     return [after - before for after, before in zip(whole(matrices), start)], list(zip(*grads)), sum(counts) // 2

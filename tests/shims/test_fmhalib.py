@@ -60,9 +60,11 @@ def engine(request, device, monkeypatch):
 
     def backward(grad, qkv, results, offsets, longest, dropout, scale):
         out, lse, *random = results
-        again, pull_back = torch.func.vjp(lambda x: attend(x, offsets, longest, dropout, *random), qkv)
+        with torch.enable_grad():
+            again = attend(leaf := qkv.detach().requires_grad_(), offsets, longest, dropout, *random)
         assert torch.equal(out, again) and torch.equal(lse, qkv[:, 0, :, 0].T.float())
-        return pull_back(grad)[0].index_fill(0, torch.arange(offsets[-1], len(qkv)), torch.nan).unbind(1)
+        (found,) = torch.autograd.grad(again, leaf, grad)
+        return found.index_fill(0, torch.arange(offsets[-1], len(qkv)), torch.nan).unbind(1)
 
     monkeypatch.setattr(private_operators, "packed_flash_forward", forward)
     monkeypatch.setattr(private_operators, "packed_flash_backward", backward)
