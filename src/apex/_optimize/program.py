@@ -83,7 +83,9 @@ def _by_size(full: Callable[..., Any], light: Callable[[], Program], small: int)
     return run
 
 
-def _built(graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience, least_fused: int) -> Program:
+def _built(
+    graph: fx.Graph, patterns: Patterns, kinds: Collection[str], ambience: Ambience, least_fused: int
+) -> Program:
     # The patterns compute examples, which the caller's autocast, modes and profiler must not see.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         error = (future := thread.submit(_rewritten, graph, patterns, kinds, ambience, least_fused)).exception()
