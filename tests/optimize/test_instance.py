@@ -1,6 +1,7 @@
 """An optimized model is still the user's model, whatever is done to it afterwards."""
 
 import copy
+import functools
 import gc
 import inspect
 import os
@@ -140,6 +141,10 @@ def test_a_part_is_fused_again_once_its_hook_has_gone():
     assert len(fused(ours)["mlp"]) == 2
 
 
+def halved(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
+
+
 @pytest.mark.parametrize(
     ("holder", "name", "value"),
     [
@@ -148,11 +153,15 @@ def test_a_part_is_fused_again_once_its_hook_has_gone():
         (Gated, "forward", lambda self, x: self.c(self.a(x))),
         (nn.SiLU, "forward", lambda self, x: x.tanh()),
         (F, "silu", lambda x, inplace=False: x.tanh()),
+        (F, "silu", lambda x, inplace=False: x * torch.sigmoid(1.702 * x)),
+        *[(F, name, halved(getattr(F, name))) for name in ("silu", "linear", "rms_norm", "cross_entropy")],
+        (torch.Tensor, "pow", halved(torch.Tensor.pow)),
     ],
 )
 def test_a_patch_after_the_first_step_counts(monkeypatch, holder, name, value):
     ours, plain = pair(Decoder())
     loss(ours)
+    monkeypatch.setattr("apex._optimize.program._remembered", {})
     monkeypatch.setattr(holder, name, value)
     assert_same(ours, plain, loss)
 

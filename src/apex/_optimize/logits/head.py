@@ -9,6 +9,7 @@ from apex._optimize.logits.formula import Formula
 from apex._optimize.logits.linear import Linear
 from apex._optimize.logits.tensor import LazyLogits
 from apex._optimize.logits.witness import Witness
+from apex._optimize.tracing.replaced import is_replaced
 from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.precision import autocast_dtype
 from apex._runtime.torch_private import holds_its_values, is_plain_eager
@@ -22,6 +23,9 @@ def lazy_logits(input: Tensor, weight: Tensor, bias: Tensor | None, report: Repo
     tensors = (input, weight) if bias is None else (input, weight, bias)
     if not (is_plain_eager() and all(type(t) in PLAIN_TYPES and holds_its_values(t) for t in tensors)):
         report(False, "a tensor subclass, a tracer or a transform")
+        return F.linear(input, weight, bias)
+    if is_replaced("cross_entropy"):
+        report(False, "a function that has replaced `torch.nn.functional.cross_entropy`")
         return F.linear(input, weight, bias)
     autocast = autocast_dtype(input)
     dtypes = {autocast if autocast and t.is_floating_point() and t.dtype != torch.float64 else t.dtype for t in tensors}

@@ -59,6 +59,10 @@ class Reach:
         if all(container is not other for other, _ in self._lengths):
             self._lengths.append((container, len(container)))
 
+    def add_library_class(self, kind: type) -> None:
+        """Its own attributes, and not what they lead to."""
+        self._add_namespace(self._counted(vars(kind)), is_library=True)
+
     def read(self, container: Any, key: Any, is_library: bool = False) -> None:
         if (id(container), key) in self._items:
             return

@@ -14,6 +14,7 @@ from apex._optimize.tracing.inference import Ambience, infer
 from apex._optimize.tracing.observer import Observer
 from apex._optimize.tracing.reach import Reach
 from apex._optimize.tracing.refusal import Refusal
+from apex._optimize.tracing.replaced import is_foreign
 from apex._optimize.tracing.signature import CONSTANTS, TENSORS, Meta, mapped
 from apex._optimize.tracing.sizes import Dim, Scope, Shape, Size, Term
 from apex._runtime.torch_private.calls import tensor_tables
@@ -97,7 +98,8 @@ class Recorder(TorchFunctionMode):
         key = repr((name, args, kwargs))
         if key in self._shared:
             return self._shared[key]
-        function = _callable(name, func)
+        if is_foreign(function := _callable(name, func)):
+            raise Refusal(f"uses a `{name}` that has replaced PyTorch's")
         meta = infer(function, args, kwargs, self._ambience)
         if name in ("view", "view_as") and meta.dtype == args[0].meta["tensor"].dtype:  # type: ignore[union-attr]
             function = getattr(Tensor, name.replace("view", "reshape"))  # a fused result may have other strides

@@ -16,6 +16,7 @@ from apex._optimize.tracing.observer import Observer
 from apex._optimize.tracing.reach import Assumptions, Reach
 from apex._optimize.tracing.recorder import Recorder
 from apex._optimize.tracing.refusal import Refusal
+from apex._optimize.tracing.replaced import rely_on_pytorchs_functions
 from apex._optimize.tracing.signature import Meta, bind, mapped, templates
 from apex._optimize.tracing.sizes import Condition, Scope
 
@@ -93,6 +94,7 @@ def _trace(call: Call, template: tuple[Meta, ...], scope: Scope, admit: Callable
     torch.set_grad_enabled(has_gradients)
     tracers.add(threading.get_ident())
     try:
+        rely_on_pytorchs_functions(reach)
         reach.visit(call.function)
         if call.is_method:
             reach.visit(call.module)
