@@ -80,6 +80,23 @@ def test_what_does_not_count_may_hold_anything(device):
     assert loss.isfinite() and not gradient[1].any() and not gradient[:, 5].any()
 
 
+def test_ignored_anchors_that_fill_whole_vectors_may_hold_anything(device):
+    logits, labels = example(device, 600, 8)
+    logits[labels == -2] = float("nan")
+    loss, gradient = check(logits, labels, 8, 0.25, 2.0)
+    assert loss.isfinite() and not gradient[labels == -2].any()
+
+
+def test_a_negative_masked_with_minus_infinity_adds_nothing(device):
+    logits, labels = example(device)
+    arguments = labels.clamp(max=4), logits.new_ones(1), 6, 0.25, 2.0
+    found, want = [
+        differentiate(focal_loss, logits.where(torch.arange(6, device=device) < 5, low), *arguments)
+        for low in (-torch.inf, -200)
+    ]
+    torch.testing.assert_close(found, want, rtol=0, atol=0)
+
+
 def test_a_nan_that_counts_is_seen(device):
     logits, labels = example(device)
     logits[0, 0] = float("nan")

@@ -16,12 +16,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _log1p(e: tl.tensor) -> tl.tensor:
-    """For e in [0, 1], by a minimax polynomial with a relative error of 2.2e-7. log(1 + e) would lose a small e."""
+def _log1p_over(e: tl.tensor) -> tl.tensor:
+    """log(1 + e) / e for e in [0, 1], by a polynomial with a relative error of 2.2e-7. 1 + e would lose a small e."""
     series = 0.0449865683 + e * -0.00877893346
     series = 0.17847202 + e * (-0.109022814 + e * series)
     series = 0.332840635 + e * (-0.245368641 + e * series)
-    return e * (1.0 + e * (-0.499981803 + e * series))
+    return 1.0 + e * (-0.499981803 + e * series)
 
 
 @triton.jit
@@ -44,12 +44,13 @@ def _block(
     first_column: tl.tensor,
     anchors_left: tl.tensor,
     numbers: tl.tuple,
+    half_smoothing: tl.tensor,
     CLASSES: tl.constexpr,
     REAL: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """Stores the gradient if it is given, or else returns the summed loss. A row of `at` meets two anchors at most."""
-    positive_weight, negative_weight, gamma, half_smoothing = numbers
+    positive_weight, negative_weight, gamma = numbers
     p = tl.load(logits + at, mask).to(tl.float32)
     start = (first_column + tl.arange(0, at.shape[0])[:, None] * VECTOR).to(tl.uint32)
     anchor, column = (start // CLASSES).to(tl.int32), (start % CLASSES).to(tl.int32)
@@ -69,19 +70,30 @@ def _block(
     if mask is not None:
         counts &= mask
 
-    z = tl.where(positive, -p, p)
-    tail = _log1p(tl.exp2(tl.abs(p) * -LOG2_E))
-    softplus, log_sigmoid = tl.maximum(z, 0.0) + tail, tl.minimum(z, 0.0) - tail
-    entropy = softplus - half_smoothing * z
+    # Instructions, not bytes, limit this kernel: each one for an element costs 1.5% of its time.
+    z = tl.where(positive, p * -1.0, p)  # which is free, where -p is a subtraction
+    e = tl.exp2(tl.abs(p) * -LOG2_E)
+    ratio = _log1p_over(e)
+    softplus, log_sigmoid = tl.fma(e, ratio, tl.maximum(z, 0.0)), tl.fma(e * -1.0, ratio, tl.minimum(z, 0.0))
+    entropy = softplus if half_smoothing is None else softplus - half_smoothing * z
     factor = tl.where(positive, positive_weight, negative_weight) * tl.exp2(log_sigmoid * (gamma * LOG2_E))
     total = 0.0
     if gradient is None:
-        total = tl.sum(tl.where(counts, factor * entropy, 0.0))
+        losses = factor * entropy
+        if counts.shape[1] == 1:
+            losses = tl.sum(losses, 1, keep_dims=True)
+        total = tl.sum(tl.where(counts, losses, 0.0))
     else:
+        sigmoid = tl.exp2(log_sigmoid * LOG2_E)
+        if half_smoothing is not None:
+            sigmoid -= half_smoothing
         # In this order a huge entropy meets a zero before it can overflow.
-        slope = factor * tl.exp2(softplus * -LOG2_E) * entropy * gamma
-        slope += factor * (tl.exp2(log_sigmoid * LOG2_E) - half_smoothing)
-        tl.store(gradient + at, tl.where(counts, slope, 0.0), mask)
+        slope = tl.fma(factor * tl.exp2(softplus * -LOG2_E) * entropy, gamma, factor * sigmoid)
+        if mask is None and counts.shape[1] == 1:
+            tl.store(gradient + at, slope, counts)
+            tl.store(gradient + at, 0.0, ~counts)
+        else:
+            tl.store(gradient + at, tl.where(counts, slope, 0.0), mask)
     return total
 
 
@@ -116,14 +128,16 @@ def _focal_loss(
         scale = tl.load(dloss).to(tl.float32) / tl.load(divisor).to(tl.float32)
         positive_weight *= -scale
         negative_weight *= scale
-    numbers = (positive_weight, negative_weight, gamma, half_smoothing)
+    numbers = (positive_weight, negative_weight, gamma)
     at = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     left = anchors.to(tl.int64) * CLASSES - first
     if left >= BLOCK:
-        total = _block(logits, labels, gradient, at, None, column, None, numbers, CLASSES, REAL, VECTOR)
+        total = _block(logits, labels, gradient, at, None, column, None, numbers, half_smoothing, CLASSES, REAL, VECTOR)
     else:
         mask, anchors_left = at < left.to(tl.int32), (anchors - anchor).to(tl.int32)
-        total = _block(logits, labels, gradient, at, mask, column, anchors_left, numbers, CLASSES, REAL, VECTOR)
+        total = _block(
+            logits, labels, gradient, at, mask, column, anchors_left, numbers, half_smoothing, CLASSES, REAL, VECTOR
+        )
     if partials is not None:
         tl.store(partials + tl.program_id(0), total)
 
@@ -165,7 +179,7 @@ def _launch(
     _focal_loss(
         logits.device,
         (cdiv(logits.numel(), block),),
-        *(logits, labels, *others, labels.numel(), alpha, 1 - alpha, gamma, smoothing / 2),
+        *(logits, labels, *others, labels.numel(), alpha, 1 - alpha, gamma, smoothing / 2 or None),
         CLASSES=classes,
         REAL=real,
         VECTOR=min(next_power_of_2(classes + 1) // 2, 16 // logits.element_size()),
