@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from apex.__main__ import main
-from apex._doctor.checks import core
+from apex._doctor.checks import CHECKS
 from apex._doctor.examples import beside_twin
 from apex._doctor.leftovers import find_leftovers
 from apex._ops.scaled_softmax import scaled_softmax
@@ -45,7 +45,7 @@ def test_a_wrong_gradient_from_an_operations_kernel_is_seen(kernel_device, monke
 )
 def test_a_wrong_result_fails(check, monkeypatch, capsys):
     monkeypatch.setenv("APEX_BACKEND", "torch")
-    monkeypatch.setitem(core.CHECKS, "optimizers", check)
+    monkeypatch.setitem(CHECKS, "optimizers", check)
     status, text = doctor(monkeypatch, capsys)
     assert status == 1
     assert "Problem: optimizers failed on cpu" in text

@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import importlib
-import itertools
 import os
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +10,13 @@ from typing import Any
 
 import torch
 
-from apex._doctor import checks
+from apex._doctor.checks import CHECKS, PYTORCH_ONLY
 from apex._doctor.examples import beside_twin
 from apex._ops.catalogue import OPERATIONS
 from apex._runtime import gate
 from apex._runtime.operation import Operation
+
+_WITHOUT_KERNELS = {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
 
 
 def choose_path(device: torch.device) -> tuple[str, str, str | None]:
@@ -38,23 +37,16 @@ def choose_path(device: torch.device) -> tuple[str, str, str | None]:
 
 
 def check_families(device: torch.device, path: str, why: str) -> list[dict[str, Any]]:
-    routes = [{"family": operation.name.replace("_", " "), "path": path, "why": why} for operation in OPERATIONS]
-    functions = [functools.partial(beside_twin, operation) for operation in OPERATIONS]
-    for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}."):
-        module = importlib.import_module(found.name)
-        for family, check in module.CHECKS.items():
-            route = {"family": family, "path": path, "why": why}
-            if family in getattr(module, "PYTORCH_ONLY", ()):
-                route |= {"path": "pytorch", "why": "built from PyTorch's own fused operators"}
-            routes.append(route)
-            functions.append(check)
-    tolerances = itertools.chain([each.tolerance for each in OPERATIONS], itertools.repeat(Operation.tolerance))
+    families = [*(operation.name.replace("_", " ") for operation in OPERATIONS), *CHECKS]
+    functions = [*(functools.partial(beside_twin, operation) for operation in OPERATIONS), *CHECKS.values()]
+    tolerances = [operation.tolerance for operation in OPERATIONS] + [Operation.tolerance] * len(CHECKS)
     torch.manual_seed(0)
     # On a GPU nearly all the time is spent in compilers, which can run side by side.
     threads = min(len(functions), os.cpu_count() or 1) if device.type == "cuda" and path == "triton" else 1
     with _backend("triton" if path == "triton" else "torch"), ThreadPoolExecutor(threads) as pool:  # small inputs too
         outcomes = list(pool.map(_run, functions, [device] * len(functions), tolerances))
-    return [route | outcome for route, outcome in zip(routes, outcomes)]
+    routes = [_WITHOUT_KERNELS if family in PYTORCH_ONLY else {"path": path, "why": why} for family in families]
+    return [{"family": family, **route, **outcome} for family, route, outcome in zip(families, routes, outcomes)]
 
 
 def _run(check: Callable[[torch.device], Any], device: torch.device, tolerance: float) -> dict[str, Any]:

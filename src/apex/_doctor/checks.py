@@ -1,12 +1,14 @@
-"""Optimizers and loss scaling."""
+"""Self-checks of what is not in the catalogue. Each runs a family on a device, on small float32 input."""
 
 import torch
 from torch import Tensor
 
-from apex._doctor.checks import Pairs
+from apex._ops.weight_gradient import accumulate_weight_gradient
 from apex.amp.scaler import LossScaler
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdam, FusedMuon, FusedSGD
+
+Pairs = list[tuple[Tensor, Tensor]]  # ours, and plain PyTorch's
 
 
 def _parameters(device: torch.device) -> list[Tensor]:
@@ -53,4 +55,17 @@ def _scaling(device: torch.device) -> Pairs:
     return [*pairs, (torch.tensor(scaler.loss_scale()), torch.tensor(4.0))]
 
 
-CHECKS = {"optimizers": _optimizers, "Muon and 8-bit moments": _muon_and_codes, "loss scaling and clipping": _scaling}
+def _weight_gradient(device: torch.device) -> Pairs:
+    x, dy, main_grad = (torch.randn(16, 16, device=device) for _ in range(3))
+    wanted = main_grad + dy.T @ x
+    accumulate_weight_gradient(x, dy, main_grad)
+    return [(main_grad, wanted)]
+
+
+CHECKS = {
+    "optimizers": _optimizers,
+    "Muon and 8-bit moments": _muon_and_codes,
+    "loss scaling and clipping": _scaling,
+    "weight gradient": _weight_gradient,
+}
+PYTORCH_ONLY = {"weight gradient"}  # families without a kernel of their own
