@@ -55,6 +55,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _state_names: tuple[str, ...] = ()
     _kept_options: tuple[str, ...] = ()  # a group keeps these if a checkpoint lacks them
     _may_maximize = False
+    _has_wide_moments = False  # whether they are float32 even for plain 16-bit weights
     _keeps_small_updates = "Give it master weights, with amp's O2 or apex.fp16_utils.FP16_Optimizer."
 
     def __init__(self, params: Params, defaults: Group) -> None:
@@ -169,7 +170,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def _storage(self) -> Storage:
-        return chosen_storage(self)
+        return chosen_storage(self, self._has_wide_moments)
 
     def _update(self, step: Step) -> None:
         raise NotImplementedError

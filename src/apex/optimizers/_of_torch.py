@@ -17,7 +17,6 @@ from apex.optimizers._counts import advance_counts
 from apex.optimizers._muon.steps import MuonSteps
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 from apex.optimizers._storage.dithered import add_noise
 from apex.optimizers.fused_sgd import FusedSGD, add_updates
 
@@ -26,6 +25,7 @@ _KEEPS_SMALL_UPDATES = 'Pass precision="bf16" to apex.optimize.'
 
 class Adam(FusedOptimizer, torch.optim.Adam):
     _state_names, _may_maximize, _keeps_small_updates = ("exp_avg", "exp_avg_sq"), True, _KEEPS_SMALL_UPDATES
+    _has_wide_moments = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super(FusedOptimizer, self).__init__(*args, **kwargs)
@@ -36,10 +36,6 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         super().__setstate__(state)
         for entry, count in counts:
             entry["step"] = count
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self, has_wide_moments=True)
 
     def _labels(self, rows: Rows) -> Sequence[Hashable]:
         counts = [state.get("step", 0) for state in rows.states]

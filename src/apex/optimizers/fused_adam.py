@@ -15,7 +15,6 @@ from apex.optimizers._interface_2019 import Adam2019, given_to, with_scale
 from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 
 
 class FusedAdam(FusedOptimizer):
@@ -47,6 +46,7 @@ class FusedAdam(FusedOptimizer):
     exp_avg_dtype: torch.dtype | None = None
     exp_avg_sq_dtype: torch.dtype | None = None
     _state_names = ("exp_avg", "exp_avg_sq")
+    _has_wide_moments = True
     _may_maximize = True
     _keeps_small_updates = (
         "Pass master_weights=True or, for bfloat16, store_param_remainders=True or stochastic_rounding=True."
@@ -141,10 +141,6 @@ class FusedAdam(FusedOptimizer):
                 self._early_masters[p] = self._storage.new(p, MASTER)
         found = self._shown_masters()
         return [{"params": [found.get(p, p.detach()) for p in group["params"]]} for group in self.param_groups]
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self, has_wide_moments=True)
 
     def _update(self, step: Step) -> None:
         counts = self._count_step(step)

@@ -18,7 +18,6 @@ from apex.optimizers._base import Closure, FusedOptimizer
 from apex.optimizers._batches import Rows
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 
 __all__ = ["AdamMathType", "FusedAdamSWA"]
 
@@ -43,6 +42,7 @@ class FusedAdamSWA(FusedOptimizer):
     """
 
     _state_names = ("exp_avg", "exp_avg_sq")
+    _has_wide_moments = True
 
     def __init__(
         self,
@@ -139,10 +139,6 @@ class FusedAdamSWA(FusedOptimizer):
         if self.param_groups:
             raise ValueError("FusedAdamSWA has one group. Give its constructor all the parameters.")
         super().add_param_group(param_group)
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self, has_wide_moments=True)
 
     def _finish_saving(self, saved: dict[str, Any]) -> None:
         super()._finish_saving(saved)

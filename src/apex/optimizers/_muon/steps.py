@@ -10,7 +10,6 @@ from apex.optimizers._muon.chunks import chunks_of, staged
 from apex.optimizers._muon.matrices import check_shape, iteration_of
 from apex.optimizers._options import Group
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 
 ADAMW: Group = {"betas": (0.9, 0.95), "eps": 1e-8, "bias_correction": True}
 
@@ -22,10 +21,7 @@ def uses_muon(group: Group) -> bool:
 class MuonSteps(FusedOptimizer):
     process_group: Any = None  # of replicas that share the matrices out
     _kept_options = ("use_muon", "stacked", "transposed", "betas", "bias_correction")
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self, has_wide_moments=True)
+    _has_wide_moments = True
 
     def _names_in(self, group: Group) -> Sequence[str]:
         return ("momentum_buffer",) if uses_muon(group) else ("exp_avg", "exp_avg_sq")
