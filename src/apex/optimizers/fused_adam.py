@@ -10,8 +10,9 @@ from apex._mixed_precision.checkpoints import MASTER
 from apex._mixed_precision.context import PLAIN, StepContext
 from apex._ops.updates.adam import adam, multi_tensor_adam
 from apex._ops.updates.moments import Moments
+from apex.optimizers._adam_2019 import Adam2019
 from apex.optimizers._base import Closure, FusedOptimizer, Params
-from apex.optimizers._interface_2019 import Adam2019, given_to, with_scale
+from apex.optimizers._interface_2019 import given_to, with_scale
 from apex.optimizers._modern_options import take_options
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step

@@ -3,8 +3,9 @@
 from typing import Any
 
 from apex._mixed_precision.context import PLAIN, StepContext
+from apex.optimizers._adam_2019 import Adam2019
 from apex.optimizers._base import Closure, FusedOptimizer, Params
-from apex.optimizers._interface_2019 import Adam2019, given_to, with_scale
+from apex.optimizers._interface_2019 import given_to, with_scale
 from apex.optimizers._options import check_options
 
 
