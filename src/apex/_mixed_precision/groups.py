@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from apex._mixed_precision import gradients
 from apex._mixed_precision.checkpoints import MASTER
 from apex._mixed_precision.masters import Masters, are_same, widened
+from apex._mixed_precision.witness import Witness, zeroed_unless
 from apex._runtime.precision import HALF_DTYPES
 
 # For as long as a master lives, also while a caller has taken it out of its group.
@@ -46,7 +47,7 @@ class MasteredGroups:
         self.shared: set[int] = set()  # the ids of those in its groups that are also in another member's
         self._listed: list[Tensor] = []
         self._hidden: dict[Tensor, Tensor] = {}  # earlier gradients of plain ones, put aside while new ones arrive
-        self._witness: gradients.Witness | None = None
+        self._witness: Witness | None = None
         self._family = family or Family()
         self._family.add(self)
 
@@ -109,7 +110,7 @@ class MasteredGroups:
         """Remember the model's gradients, wherever others are kept apart from them."""
         self._witness, apart = None, [*[master.grad for master in self.masters.masters], *self._hidden.values()]
         if apart:
-            self._witness = gradients.Witness([*self.masters.models, *self._hidden], apart)
+            self._witness = Witness([*self.masters.models, *self._hidden], apart)
 
     def drop_cleared(self, spares_edited: bool = False) -> None:
         """Do to the gradients that are kept apart what `model.zero_grad()` has done to the model's.
@@ -134,7 +135,7 @@ class MasteredGroups:
             for p in untouched.intersection(dropped):
                 keep_apart(p, None)
             if written := [p for p in written if p in untouched]:
-                for p, grad in zip(written, gradients.zeroed_unless(list(map(apart_from, written)), largest)):
+                for p, grad in zip(written, zeroed_unless(list(map(apart_from, written)), largest)):
                     keep_apart(p, grad)
             self._witness = None
 
