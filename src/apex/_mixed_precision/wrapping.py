@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from apex._mixed_precision.groups import MODEL_OF, MasteredGroups
+from apex._mixed_precision.claims import check_unclaimed
+from apex._mixed_precision.groups import MasteredGroups
 
 Method = Callable[..., Any]
 
@@ -113,27 +114,3 @@ def before_step(optimizer: Any) -> None:
     groups = getattr(optimizer, "_amp_stash", None) or getattr(optimizer, "_groups", None)
     if isinstance(groups, MasteredGroups):
         groups.before_step()
-
-
-def refuse_sharded(optimizer: Any, user: str, advice: str) -> None:
-    """For a `user` that works on `.grad`, where a sharded optimizer leaves nothing, or only this rank's."""
-    if getattr(optimizer, "_reduces_gradients", False):
-        raise RuntimeError(
-            f"{user} cannot take {type(optimizer).__name__}, which keeps its own masters and reduces gradients "
-            f"itself. {advice}"
-        )
-
-
-def belongs_to_fp16_optimizer(optimizer: Any) -> bool:
-    """Whether it is one, or one has put masters in the place of its parameters."""
-    holds_masters = any(p in MODEL_OF for group in optimizer.param_groups for p in group["params"])
-    return getattr(optimizer, "_scales_the_loss", False) or (holds_masters and not hasattr(optimizer, "_amp_stash"))
-
-
-def check_unclaimed(optimizer: Any) -> None:
-    """Refuse an optimizer whose gradients or masters someone else looks after: no update would reach the model."""
-    if hasattr(optimizer, "_amp_stash"):
-        raise RuntimeError("this optimizer is under amp, which already does FP16_Optimizer's job.")
-    refuse_sharded(optimizer, "FP16_Optimizer", "Leave it unwrapped, and scale the loss with torch.amp.GradScaler.")
-    if belongs_to_fp16_optimizer(optimizer):
-        raise RuntimeError("this optimizer is already an FP16_Optimizer, or inside one. Wrap a new optimizer.")

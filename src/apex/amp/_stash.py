@@ -7,16 +7,11 @@ from typing import Any
 from apex._mixed_precision.accumulation import Accumulator
 from apex._mixed_precision.accumulation import Block as Block  # pickles of format 1 name it here
 from apex._mixed_precision.checkpoints import MASTERS, SKIP, check_saved, split_masters, without
+from apex._mixed_precision.claims import belongs_to_fp16_optimizer, refuse_sharded
 from apex._mixed_precision.context import StepContext
 from apex._mixed_precision.groups import Family
 from apex._mixed_precision.step import evaluated, guarded_step, step_with_closure, takes_context
-from apex._mixed_precision.wrapping import (
-    Method,
-    belongs_to_fp16_optimizer,
-    refuse_sharded,
-    split_closure,
-    wrap_method,
-)
+from apex._mixed_precision.wrapping import Method, split_closure, wrap_method
 from apex._runtime import gate
 from apex.amp import _casts
 from apex.amp._amp_state import maybe_print

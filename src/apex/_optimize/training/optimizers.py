@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from apex._mixed_precision.checkpoints import MASTERS
-from apex._mixed_precision.wrapping import OptimizerWrapper, belongs_to_fp16_optimizer, refuse_sharded
+from apex._mixed_precision.claims import belongs_to_fp16_optimizer, refuse_sharded
+from apex._mixed_precision.wrapping import OptimizerWrapper
 from apex._optimize.training.mastered import Mastered, mastered
 from apex._runtime.precision import HALF_DTYPES
 from apex._runtime.torch_private.classes import change_class, has_foreign_step
