@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
-from apex._distributed.buckets import schedule
+from apex._distributed import agreement
 from apex._runtime.torch_private import parameters_of
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel, Reducer, SyncBatchNorm
@@ -421,9 +421,9 @@ def test_backward_does_not_wait_for_the_gpu_and_can_be_captured(one_rank, gpu):
 
 
 def test_the_vote_does_not_wait_for_kernels(one_rank, gpu):
-    schedule._largest([0, 1], gpu, None)
+    agreement._largest([0, 1], gpu, None)
     torch.cuda._sleep(2 * 10**9)
-    assert schedule._largest([3, 1], gpu, None) == [3, 1]
+    assert agreement._largest([3, 1], gpu, None) == [3, 1]
     assert not torch.cuda.current_stream().query()
 
 

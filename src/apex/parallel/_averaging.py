@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apex._distributed.buckets import (
-    EndOfBackward,
-    FlatLayout,
-    Schedule,
-    largest_on_any_rank,
-    partition,
-    watch_gradient,
-)
+from apex._distributed.agreement import largest_on_any_rank
+from apex._distributed.buckets import EndOfBackward, FlatLayout, Schedule, partition, watch_gradient
 from apex._distributed.collectives import all_reduce, wait_for
 from apex._distributed.flat import flat_views
 from apex._distributed.streams import Streams

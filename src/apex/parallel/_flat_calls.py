@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from apex._distributed.agreement import largest_on_any_rank
 from apex._distributed.broadcast import broadcast_parameters
-from apex._distributed.buckets import grouped, largest_on_any_rank
+from apex._distributed.buckets import grouped
 from apex._distributed.collectives import naming_lost_ranks, require_process_group
 from apex._distributed.flat import flatten, unflatten
 

@@ -2,6 +2,6 @@
 
 from apex._distributed.buckets.hooks import EndOfBackward, watch_gradient
 from apex._distributed.buckets.layout import FlatLayout, grouped, partition
-from apex._distributed.buckets.schedule import Schedule, largest_on_any_rank
+from apex._distributed.buckets.schedule import Schedule
 
-__all__ = ["EndOfBackward", "FlatLayout", "Schedule", "grouped", "largest_on_any_rank", "partition", "watch_gradient"]
+__all__ = ["EndOfBackward", "FlatLayout", "Schedule", "grouped", "partition", "watch_gradient"]

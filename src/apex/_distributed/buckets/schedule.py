@@ -8,17 +8,14 @@ NCCL also needs a bucket to leave at the same point among the other calls of bac
 """
 
 import bisect
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from apex._distributed.collectives import all_reduce, device_for, wait_for
+from apex._distributed.agreement import largest_on_any_rank
 from apex._runtime.torch_private.groups import collective_counter
-from apex._runtime.upload import is_capturing
 
 Send = Callable[[int], None]
 
@@ -138,25 +135,3 @@ class Schedule:
         if saw_others:
             self._anchors = (self._anchors or set()) | (follows_others.keys() - is_missed.keys())
         self.plan(self._buckets, self._count)
-
-
-def largest_on_any_rank(values: list[Any], device: torch.device, group: Any) -> list[Any]:
-    """The elementwise maximum of (nested) lists of numbers. The host waits for earlier collectives, not for kernels.
-
-    A CUDA graph replays one pattern of gradients, so while one is captured the ranks are taken to be alike.
-    """
-    if dist.get_world_size(group) == 1 or is_capturing(device):
-        return values
-    return _largest(values, device_for(group, device), group)
-
-
-def _largest(values: list[Any], device: torch.device, group: Any) -> list[Any]:
-    if device.type == "cuda" and device not in _SIDE_STREAMS:
-        _SIDE_STREAMS[device] = torch.cuda.Stream(device)
-    with torch.cuda.stream(_SIDE_STREAMS[device]) if device.type == "cuda" else contextlib.nullcontext():
-        table = torch.tensor(values, dtype=torch.float32, device=device)
-        wait_for(all_reduce(table, group, async_op=True, largest=True))
-        return table.tolist()
-
-
-_SIDE_STREAMS: dict[torch.device, Any] = {}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from apex._distributed.agreement import check_agreement, digest_of
-from apex._distributed.buckets import EndOfBackward, Schedule, largest_on_any_rank, watch_gradient
+from apex._distributed.agreement import check_agreement, digest_of, largest_on_any_rank
+from apex._distributed.buckets import EndOfBackward, Schedule, watch_gradient
 from apex._distributed.collectives import all_reduce
 from apex._distributed.streams import Streams
 from apex._ops import scaling
