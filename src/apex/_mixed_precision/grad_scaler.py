@@ -14,7 +14,7 @@ from apex._mixed_precision.context import StepContext
 from apex._mixed_precision.wrapping import Method, is_unwrapped
 
 Flags = dict[torch.device, Tensor]
-_FLAGS = "found_inf_per_device"
+FLAGS = "found_inf_per_device"
 
 # For each optimizer that holds its gradients itself: its method that stands in for the scaler's pass over `.grad`.
 _unscalers: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
@@ -35,9 +35,9 @@ def completed(
     else:
         scale = None if found else scale_left(scaler, optimizer)
         record = _record(scaler, optimizer)
-        if record["stage"].name == "READY" or not record[_FLAGS]:
-            record[_FLAGS] = found or {(flag := find_overflow()).device: flag}
-        first, *others = record[_FLAGS].values()
+        if record["stage"].name == "READY" or not record[FLAGS]:
+            record[FLAGS] = found or {(flag := find_overflow()).device: flag}
+        first, *others = record[FLAGS].values()
         overflow = sum((flag.to(first.device) for flag in others), first)
     return context.scaled(None if scale is None else 1 / scale).skipped_by(overflow)
 
@@ -67,7 +67,7 @@ def stage_of(scaler: Any, optimizer: Any) -> str:
 def has_passed_over(scaler: Any, optimizer: Any) -> bool:
     """Whether its `unscale_` has come, and found no gradient."""
     record = scaler._per_optimizer_states.get(id(optimizer))
-    return record is not None and record["stage"].name == "UNSCALED" and not record[_FLAGS]
+    return record is not None and record["stage"].name == "UNSCALED" and not record[FLAGS]
 
 
 def unscale_with(unscale: Callable[[Tensor], Flags], scaler: Any, optimizer: Any) -> None:
@@ -80,7 +80,7 @@ def unscale_with(unscale: Callable[[Tensor], Flags], scaler: Any, optimizer: Any
 
 def note_unscaled(scaler: Any, optimizer: Any, found: Flags) -> None:
     record = _record(scaler, optimizer)
-    record["stage"], record[_FLAGS] = type(record["stage"]).UNSCALED, found
+    record["stage"], record[FLAGS] = type(record["stage"]).UNSCALED, found
 
 
 def take_over_unscaling(unscale: Callable[[Tensor], Flags]) -> None:

@@ -19,7 +19,7 @@ from apex._ops import scaling
 from apex._ops.clipping import clipped_factor
 from apex._ops.multi_tensor import Scalar, TensorLists
 from apex.optimizers._base import FusedOptimizer
-from apex.optimizers._wrapper_checkpoint import MASTER_KEYS, read_checkpoint
+from apex.optimizers._wrapper_checkpoint import MASTER_KEYS, read_checkpoint, scaler_keys
 
 _KEYWORDS = {"grads", "output_params", "scale", "grad_norms"}
 
@@ -159,16 +159,13 @@ class FusedWrapper(OptimizerWrapper):
     def state_dict(self) -> dict[str, Any]:
         """Everything but the model."""
         self._groups.adopt()
-        names = ["dynamic_loss_scale", "cur_scale", "cur_iter"]
-        names += ["last_overflow_iter", "scale_factor", "scale_window"] if self.dynamic_loss_scale else []
-        saved = {name: getattr(self, name) for name in names}
+        saved = {name: getattr(self, name) for name in scaler_keys(self.dynamic_loss_scale)}
         key = MASTER_KEYS[self._is_flat]
         return {**saved, "optimizer_state_dict": self._inner.state_dict(), key: getattr(self, key)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes either wrapper's layout. The model is loaded separately, before or after."""
-        names = ["dynamic_loss_scale", "cur_scale", "cur_iter"]
-        names += ["last_overflow_iter", "scale_factor", "scale_window"] if state_dict.get("dynamic_loss_scale") else []
+        names = scaler_keys(state_dict.get("dynamic_loss_scale", False))
         if missing := [name for name in (*names, "optimizer_state_dict") if name not in state_dict]:
             raise KeyError(f"the checkpoint has no {missing[0]!r}. Pass what an FP16_Optimizer's state_dict() gave.")
         values = {name: state_dict[name] for name in names}

@@ -15,6 +15,12 @@ MASTER_KEYS = {False: "fp32_groups", True: "fp32_groups_flat"}
 State = dict[str, Any]
 
 
+def scaler_keys(is_dynamic: bool) -> list[str]:
+    """Each is also an attribute of the wrapper, and they are to be assigned in this order."""
+    of_dynamic = ["last_overflow_iter", "scale_factor", "scale_window"] if is_dynamic else []
+    return ["dynamic_loss_scale", "cur_scale", "cur_iter", *of_dynamic]
+
+
 def read_checkpoint(saved: State, groups: list[list[Tensor]], as_flat: bool) -> tuple[list[Tensor], State]:
     """Each parameter's master, and the inner optimizer's state dict in the layout asked for."""
     is_flat = MASTER_KEYS[True] in saved

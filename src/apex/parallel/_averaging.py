@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._distributed.agreement import largest_on_any_rank
-from apex._distributed.buckets import EndOfBackward, FlatLayout, Schedule, partition, watch_gradient
+from apex._distributed.buckets import EndOfBackward, FlatLayout, Schedule, grouped, partition, watch_gradient
 from apex._distributed.collectives import all_reduce, wait_for
 from apex._distributed.flat import flat_views
 from apex._distributed.streams import Streams
@@ -196,7 +196,7 @@ class Averager:
     def _retained_views(self, kinds: dict[int, int]) -> dict[int, Tensor]:
         """Into new buffers, one for each dtype and device, so that the caller can keep those of earlier passes."""
         dense = [index for index in sorted(kinds) if kinds[index] == _DENSE]
-        groups = partition(dense, lambda _: 0, lambda index: self._kinds[index][:2], 1)
+        groups = grouped(dense, lambda index: self._kinds[index][:2])
         views: dict[int, Tensor] = {}
         self.retained = []
         for members in sorted(groups, key=lambda group: _rank_of_dtype(self._params[group[0]].dtype)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._mixed_precision import gradients
 from apex._mixed_precision.step import evaluated
 from apex._ops import scaling
 from apex._ops.multi_tensor import Plan, Scalar
@@ -105,7 +106,7 @@ class FusedAdamSWA(FusedOptimizer):
 
         A parameter without a gradient stays as it is, but is averaged like the others.
         """
-        loss = None if closure is None else evaluated(closure)
+        loss = evaluated(closure)
         (group,), (averaged,) = self.param_groups, self.swa_param_groups
         check_options(group)
         _check_alike("swa_params", averaged["params"], group["params"], _OF_AVERAGES)  # they may have been moved since
@@ -131,8 +132,7 @@ class FusedAdamSWA(FusedOptimizer):
         """Of the compute parameters too."""
         super().zero_grad(set_to_none)
         drops = self.set_grad_none if set_to_none is None else set_to_none
-        for copy in self.compute_param_groups[0]["params"]:
-            copy.grad = None if drops or copy.grad is None else copy.grad.detach().zero_()
+        gradients.clear(self.compute_param_groups[0]["params"], drops)
 
     def add_param_group(self, param_group: Group) -> None:
         """Raises after construction, since there is only one group."""

@@ -11,11 +11,9 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from apex._distributed.collectives import all_reduce
+from apex._mixed_precision.grad_scaler import FLAGS, Flags
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
-
-Flags = dict[torch.device, Tensor]
-FLAGS = "found_inf_per_device"
 
 
 class GradScaler(torch.amp.GradScaler):

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from apex._distributed.collectives import all_reduce
+from apex._distributed.flat import flatten, unflatten
 from apex.transformer import parallel_state
 from apex.transformer.pipeline_parallel.utils import listify_model, unwrap_model
 
@@ -22,10 +21,10 @@ def finish_gradients(model: Any) -> None:
         if getattr(parameter, "sequence_parallel_enabled", False) and parameter.grad is not None
     ]
     if partial and parallel_state.get_tensor_model_parallel_world_size() > 1:
-        flat = torch.cat([grad.flatten() for grad in partial])
+        flat = flatten(partial)
         all_reduce(flat, parallel_state.get_tensor_model_parallel_group())
-        for grad, total in zip(partial, flat.split([grad.numel() for grad in partial])):
-            grad.copy_(total.view_as(grad))
+        for grad, total in zip(partial, unflatten(flat, partial)):
+            grad.copy_(total)
     for chunk in chunks:
         if chunk.pre_process != chunk.post_process and chunk.words.weight.grad is not None:
             all_reduce(chunk.words.weight.grad, parallel_state.get_embedding_group())
