@@ -13,7 +13,7 @@ from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.optimizers import FusedAdam, FusedSGD
 from apex.pyprof._costs import registry
 from apex.pyprof._read import load
-from apex.pyprof._show.columns import params_text
+from apex.pyprof._show.wording import params_text
 from apex.transformer.functional.fused_softmax import scaled_upper_triang_masked_softmax
 from support.pyprof import traced
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from apex.pyprof._rows import CPU, Row
 from apex.pyprof._show import patterns
-from apex.pyprof._show.columns import percent
 from apex.pyprof._show.patterns import Calls
 from apex.pyprof._show.roofline import SHORT_KERNEL, Roofline
-from apex.pyprof._show.summary import milliseconds
+from apex.pyprof._show.wording import milliseconds, percent
 
 LEAST_SHARE = 0.005  # of the kernels' time
 LEAST_IDLE_SHARE = 0.2  # the profiler's own host time leaves some gaps in any trace

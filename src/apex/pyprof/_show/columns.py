@@ -1,14 +1,13 @@
 """The columns of the table of kernels."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from apex.pyprof._calls import short_dtype
-from apex.pyprof._costs.registry import Cost
 from apex.pyprof._rows import Context, Row
 from apex.pyprof._show.roofline import Roofline
 from apex.pyprof._show.tables import Table
+from apex.pyprof._show.wording import joined, params_text, percent, ratio
 
 
 class Line(NamedTuple):
@@ -27,27 +26,6 @@ class Column(NamedTuple):
     header: str
     width: int
     value: Callable[[Line], Any]
-
-
-def joined(values: Iterable[Any], separator: str = ",") -> str:
-    return separator.join(map(str, values)) or "-"
-
-
-def params_text(cost: Cost) -> str:
-    fields = [*(f"{key}={value}" for key, value in cost.params.items()), *map(short_dtype, filter(None, cost.dtypes))]
-    return "".join(f"{field}," for field in fields).replace(" ", "") or "na=na,"
-
-
-def ratio(numerator: float, denominator: float) -> str:
-    """To three figures or more, and never with an exponent."""
-    if not numerator or not denominator:
-        return "-"
-    value = numerator / denominator
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 4}f}"
-
-
-def percent(part: float | None, whole: float) -> str:
-    return "-" if part is None or not whole else f"{100 * part / whole:.1f}%"
 
 
 def _trace(line: Line) -> str:

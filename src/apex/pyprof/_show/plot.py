@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from apex.pyprof._rows import Row
-from apex.pyprof._show.columns import params_text, percent
 from apex.pyprof._show.roofline import Peaks, Roofline
-from apex.pyprof._show.summary import Totals, milliseconds, op_name, totals_by
+from apex.pyprof._show.summary import Totals, op_name, totals_by
 from apex.pyprof._show.tables import printable
+from apex.pyprof._show.wording import milliseconds, params_text, percent
 
 MOST_POINTS = 300
 LEAST_SHARE = 0.01  # of the largest point's time. Scalar operations would stretch the axes by five decades

@@ -9,10 +9,10 @@ import jinja2
 
 from apex.pyprof._rows import Row
 from apex.pyprof._show.advice import hints, shortcut
-from apex.pyprof._show.columns import joined, params_text, percent, ratio
 from apex.pyprof._show.plot import roofline_svg
 from apex.pyprof._show.roofline import Roofline
-from apex.pyprof._show.summary import Totals, milliseconds, op_name, overview, totals_by
+from apex.pyprof._show.summary import Totals, op_name, overview, totals_by
+from apex.pyprof._show.wording import joined, milliseconds, params_text, percent, ratio
 
 # What a browser still shows at once. The rest is added up, not dropped.
 MOST_TABLE_ROWS, MOST_TREE_NODES, MOST_TREE_DEPTH = 3000, 20000, 32

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from apex.pyprof._rows import CPU, UNKNOWN_DIRECTION, Operation, Row
-from apex.pyprof._show.columns import joined, percent
 from apex.pyprof._show.roofline import Roofline
 from apex.pyprof._show.tables import Table, printable
+from apex.pyprof._show.wording import joined, milliseconds, percent
 
 Key = TypeVar("Key", bound=Hashable)
 _PYTORCH = ("torch", "Tensor", "torch.nn.functional", "na")
@@ -92,10 +92,6 @@ def summary_table(rows: list[Row], roofline: Roofline, grouping: str) -> Table:
         times = (t.above, t.time, percent(t.time, whole), t.forward, t.backward, t.idle)
         lines.append(list(map(str, (*times, t.count, *t.costs(), t.efficiency, percent(t.uncosted, t.time), name))))
     return Table(list(headers), list(headers.values()), lines)
-
-
-def milliseconds(nanoseconds: float) -> str:
-    return f"{nanoseconds / 1e6:,.3f} ms"
 
 
 def overview(rows: list[Row]) -> list[str]:
