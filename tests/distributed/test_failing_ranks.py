@@ -14,7 +14,7 @@ from apex.contrib.bottleneck import HaloExchangerSendRecv
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
 from apex.optimizers import FusedMuon
-from apex.parallel import DistributedDataParallel, SyncBatchNorm, create_syncbn_process_group
+from apex.parallel import DistributedDataParallel, Reducer, SyncBatchNorm, create_syncbn_process_group
 from apex.transformer import parallel_state, tensor_parallel
 from support.data_parallel import Branches, data, loss_of, weights_of
 from support.optimizers import are_equal
@@ -110,6 +110,32 @@ def disagreeing(rank):
     with pytest.raises(RuntimeError, match="disagree on the tensor size"):
         parallel_state.initialize_model_parallel(3 if is_odd else 1)
     return True
+
+
+def with_unlike_models(rank):
+    def layer(inputs=4, outputs=2, bias=True, dtype=torch.float16, memory_format=torch.contiguous_format):
+        made = torch.nn.Conv2d(inputs, outputs, 2, bias=bias, device=the_device(), dtype=dtype)
+        torch.nn.init.constant_(made.weight, rank + 1)
+        return made.to(memory_format=memory_format)
+
+    unlike = {
+        "the number of parameters": {"bias": False},
+        "the parameters' shapes": {"inputs": 2, "outputs": 4},
+        "the parameters' dtypes": {"dtype": torch.bfloat16},  # of the same width, so its bytes would fit
+        "the parameters' memory formats": {"memory_format": torch.channels_last},
+    }
+    users = DistributedDataParallel, Reducer, lambda model: DistributedFusedLAMB(model.parameters())
+    for subject, options in unlike.items():
+        for user in users:
+            model = layer(**options if rank else {})
+            with pytest.raises(RuntimeError, match=f"disagree on {subject}: rank 1 differs"):
+                user(model)
+            assert (model.weight == rank + 1).all()
+    return True
+
+
+def test_ranks_with_unlike_models_all_raise_before_the_broadcast():
+    assert on_ranks(2, with_unlike_models) == [True] * 2
 
 
 def test_ranks_that_disagree_all_raise_before_a_weight_changes():

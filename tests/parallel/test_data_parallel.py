@@ -247,7 +247,7 @@ def test_parameters_of_every_kind_are_broadcast_and_reduced_and_buffers_are_not(
 
 
 def wrap_unlike_models(rank):
-    with pytest.raises(RuntimeError, match="rank 0 has 2 tensors with 9 elements, and rank 1 has 2 with 12"):
+    with pytest.raises(RuntimeError, match="disagree on the parameters' shapes: rank 1 differs"):
         DistributedDataParallel(nn.Linear(2 + rank, 3, device=the_device()))
     return True
 
