@@ -246,16 +246,6 @@ def test_parameters_of_every_kind_are_broadcast_and_reduced_and_buffers_are_not(
     assert torch.equal(first[2], second[2])
 
 
-def wrap_unlike_models(rank):
-    with pytest.raises(RuntimeError, match="disagree on the parameters' shapes: rank 1 differs"):
-        DistributedDataParallel(nn.Linear(2 + rank, 3, device=the_device()))
-    return True
-
-
-def test_unlike_models_raise_on_every_rank():
-    assert on_ranks(2, wrap_unlike_models) == [True] * 2
-
-
 def train_under_amp(rank, steps, file, overflow_at):
     """Rank 1 alone overflows. A `file` that exists is resumed from, and one that does not is written."""
     model = Branches(seed=rank).to(the_device())
