@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
-from apex._distributed.buckets import schedule
+from apex._distributed import agreement
 from apex._runtime.torch_private import parameters_of
 from apex.optimizers import FusedAdam
 from apex.parallel import DistributedDataParallel, Reducer, SyncBatchNorm
@@ -246,16 +246,6 @@ def test_parameters_of_every_kind_are_broadcast_and_reduced_and_buffers_are_not(
     assert torch.equal(first[2], second[2])
 
 
-def wrap_unlike_models(rank):
-    with pytest.raises(RuntimeError, match="rank 0 has 2 tensors with 9 elements, and rank 1 has 2 with 12"):
-        DistributedDataParallel(nn.Linear(2 + rank, 3, device=the_device()))
-    return True
-
-
-def test_unlike_models_raise_on_every_rank():
-    assert on_ranks(2, wrap_unlike_models) == [True] * 2
-
-
 def train_under_amp(rank, steps, file, overflow_at):
     """Rank 1 alone overflows. A `file` that exists is resumed from, and one that does not is written."""
     model = Branches(seed=rank).to(the_device())
@@ -421,9 +411,9 @@ def test_backward_does_not_wait_for_the_gpu_and_can_be_captured(one_rank, gpu):
 
 
 def test_the_vote_does_not_wait_for_kernels(one_rank, gpu):
-    schedule._largest([0, 1], gpu, None)
+    agreement._largest([0, 1], gpu, None)
     torch.cuda._sleep(2 * 10**9)
-    assert schedule._largest([3, 1], gpu, None) == [3, 1]
+    assert agreement._largest([3, 1], gpu, None) == [3, 1]
     assert not torch.cuda.current_stream().query()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._mixed_precision import gradients
 from apex._mixed_precision.step import evaluated
 from apex._ops import scaling
 from apex._ops.multi_tensor import Plan, Scalar
@@ -18,7 +19,6 @@ from apex.optimizers._base import Closure, FusedOptimizer
 from apex.optimizers._batches import Rows
 from apex.optimizers._options import Group, check_options
 from apex.optimizers._step import Step
-from apex.optimizers._storage import Storage, chosen_storage
 
 __all__ = ["AdamMathType", "FusedAdamSWA"]
 
@@ -43,6 +43,7 @@ class FusedAdamSWA(FusedOptimizer):
     """
 
     _state_names = ("exp_avg", "exp_avg_sq")
+    _has_wide_moments = True
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class FusedAdamSWA(FusedOptimizer):
 
         A parameter without a gradient stays as it is, but is averaged like the others.
         """
-        loss = None if closure is None else evaluated(closure)
+        loss = evaluated(closure)
         (group,), (averaged,) = self.param_groups, self.swa_param_groups
         check_options(group)
         _check_alike("swa_params", averaged["params"], group["params"], _OF_AVERAGES)  # they may have been moved since
@@ -131,18 +132,13 @@ class FusedAdamSWA(FusedOptimizer):
         """Of the compute parameters too."""
         super().zero_grad(set_to_none)
         drops = self.set_grad_none if set_to_none is None else set_to_none
-        for copy in self.compute_param_groups[0]["params"]:
-            copy.grad = None if drops or copy.grad is None else copy.grad.detach().zero_()
+        gradients.clear(self.compute_param_groups[0]["params"], drops)
 
     def add_param_group(self, param_group: Group) -> None:
         """Raises after construction, since there is only one group."""
         if self.param_groups:
             raise ValueError("FusedAdamSWA has one group. Give its constructor all the parameters.")
         super().add_param_group(param_group)
-
-    @property
-    def _storage(self) -> Storage:
-        return chosen_storage(self, has_wide_moments=True)
 
     def _finish_saving(self, saved: dict[str, Any]) -> None:
         super()._finish_saving(saved)
