@@ -1,30 +1,16 @@
 """What `parse` and `prof` share: reading the input, and telling what it lacks."""
 
-import contextlib
-import gc
 import sys
-from collections.abc import Iterator
 
+from apex._runtime.garbage import without_collections
 from apex.pyprof._output import note
 from apex.pyprof._read import BadInput, load
 from apex.pyprof._rows import CPU, Row
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Reading makes millions of objects and no garbage, and the collector would walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def rows_or_exit(file: str | None) -> list[Row]:
     try:
-        with _without_collections():
+        with without_collections():  # reading makes millions of objects to walk, and no garbage
             rows = load(file)
     except BadInput as error:
         sys.exit(f"error: {error}")

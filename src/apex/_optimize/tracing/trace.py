@@ -1,11 +1,9 @@
 """One trace: the code runs on stand-ins for its tensors, in a thread of its own, and leaves nothing behind."""
 
 import concurrent.futures
-import contextlib
 import contextvars
-import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +17,7 @@ from apex._optimize.tracing.refusal import Refusal
 from apex._optimize.tracing.replaced import rely_on_pytorchs_functions
 from apex._optimize.tracing.signature import Meta, bind, mapped, templates
 from apex._optimize.tracing.sizes import Condition, Scope
+from apex._runtime.garbage import without_collections
 
 # The threads that are tracing now. In them, optimized modules run their own code.
 tracers: set[int] = set()
@@ -58,24 +57,13 @@ def trace(call: Call, admit: Callable[[nn.Module, Reach], None]) -> Trace:
     for template in templates(call.tensors):
         scope = Scope(bind(template, call.tensors) or ())
         # A new thread has none of the caller's modes, hooks on saved tensors, profilers or debuggers.
-        with _without_collections(), concurrent.futures.ThreadPoolExecutor(1) as thread:
+        # The finalizers that the garbage collector runs would be taken for the model's code.
+        with without_collections(), concurrent.futures.ThreadPoolExecutor(1) as thread:
             found = thread.submit(contextvars.copy_context().run, _trace, blank, template, scope, admit).result()
         if found.graph is not None:
             return found
         failures.append(found)
     return failures[0]
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The finalizers that the garbage collector runs would be taken for the model's code."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _context() -> dict[Any, int]:
