@@ -18,6 +18,7 @@ from apex._optimize.patterns.mlp import fuse_mlps
 from apex._optimize.patterns.norm import fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
+from apex._optimize.playback import is_repeatable, played_back, sum_gradients_inside
 from apex._optimize.tracing.inference import Ambience, rehearsal_of
 from apex._runtime.gate import backend
 
@@ -108,6 +109,11 @@ def _rewritten(
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
+    casts_nothing = is_idle(graph, ambience.autocast)
+    keeps_state = any(finding.kind in ("head", "fp8") and not finding.left_because for finding in findings)
+    if repeats := ambience.has_gradients and not keeps_state and is_repeatable(graph):
+        sum_gradients_inside(graph)
     run = fx.GraphModule(nn.Module(), graph).forward
-    rehearse(run := without_autocast(run) if is_idle(graph, ambience.autocast) else run)
+    run = played_back(run) if repeats else run
+    rehearse(run := without_autocast(run) if casts_nothing else run)
     return Program(run, tuple(findings))

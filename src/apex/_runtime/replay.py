@@ -29,7 +29,7 @@ _ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty
 
 
 class _Recording(threading.local):
-    recorder: "Recorder | None" = None
+    recorder: Any = None  # a `Recorder` or a `Tape`
 
 
 recording = _Recording()
@@ -161,7 +161,7 @@ class Recorder(TorchFunctionMode):
             yield step
             spent = [slot for slot, last in self._last_uses.items() if last == index and slot not in kept]
             if spent and index < self._last_result:
-                yield functools.partial(_free, spent)
+                yield functools.partial(free, spent)
 
     def _split(self, arguments: Sequence[Any]) -> tuple[list[Any], Links]:
         if any(isinstance(item, Tensor) for a in arguments if isinstance(a, (tuple, list)) for item in a):
@@ -171,7 +171,7 @@ class Recorder(TorchFunctionMode):
         return [None if isinstance(a, Tensor) else a for a in arguments], links
 
 
-def _free(slots: list[int], table: list[Any]) -> None:
+def free(slots: list[int], table: list[Any]) -> None:
     for slot in slots:
         table[slot] = None
 

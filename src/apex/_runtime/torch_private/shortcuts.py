@@ -21,6 +21,9 @@ _environment = find("environ._data", os)
 _flatten = find("_utils._flatten_dense_tensors")
 _unflatten = find("_utils._unflatten_dense_tensors")
 _unpack_hook = find("_C._autograd.SavedTensor.unpack_hook", is_expected=False)  # not in every release
+_top_saved_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
+_attention_order = find("_C._get_sdp_priority_order")
+_clear_saved = find("_C._FunctionBase.maybe_clear_saved_tensors")
 
 # During a backward pass: whether another may run over the same graph.
 is_graph_retained: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
@@ -35,6 +38,21 @@ def is_last_use_of_saved(ctx: Any) -> bool:
         return False
     hooks = map(_unpack_hook.fget, ctx._raw_saved_tensors)
     return all(hook is None or getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
+
+
+def release_saved(ctx: Any) -> None:
+    """During a backward pass: let go now of what `ctx` saved, unless another may follow."""
+    _clear_saved(ctx)
+
+
+def may_join_nodes() -> bool:
+    """Whether no hook waits for the tensors that are saved, and the names that `OneNode` needs are there."""
+    return bool(_top_saved_hooks and _attention_order and _clear_saved) and _top_saved_hooks(True) is None
+
+
+def attention_order() -> tuple[int, ...]:
+    """In which `scaled_dot_product_attention` tries its kernels."""
+    return tuple(_attention_order())
 
 
 def variable_test(name: str) -> Callable[[], bool]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel.distributed import _DDPSink
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_map_only"]
 
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 outside_compiler: Callable[..., Any] = torch._disable_dynamo  # `torch.compiler.disable`, importing at the first call

@@ -1,0 +1,137 @@
+"""Runs a program that keeps getting the same shapes as one autograd node, which repeats its operators and launches.
+
+That leaves out its checks, its views and its other nodes, which take more of the host's time than the launches do.
+The results are the same to the bit, so it does not show at which step a run changes over.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.backends import cuda
+from torch.overrides import has_torch_function
+
+from apex._optimize.patterns.graph import name_of, shape_of
+from apex._optimize.tracing.signature import mapped
+from apex._runtime.gate import backend
+from apex._runtime.one_node import OneNode
+from apex._runtime.precision import autocast_dtype
+from apex._runtime.signatures import remembered
+from apex._runtime.tape import Unrepeatable
+from apex._runtime.torch_private import dispatch_modes
+from apex._runtime.torch_private.profiling import profiler
+from apex._runtime.torch_private.shortcuts import attention_order, may_join_nodes
+from apex._runtime.upload import is_capturing
+
+Run = Callable[[Sequence[Tensor], Sequence[Tensor], Any], Any]
+
+PLAIN_STEPS = 3  # recording takes as long as several calls, and a shape may never come again
+_LEAST_OPERATIONS = 4
+
+
+def is_repeatable(graph: fx.Graph) -> bool:
+    """Whether it has enough to gain by, and gives the same results if it is run again, as a second derivative needs."""
+    operations = [node for node in graph.nodes if name_of(node)]
+    return len(operations) >= _LEAST_OPERATIONS and not any(map(_is_random, graph.nodes))
+
+
+def _is_random(node: fx.Node) -> bool:
+    if name_of(node) == "scaled_dot_product_attention":
+        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+    return name_of(node) == "dropout" or bool(node.kwargs.get("dropout"))
+
+
+def sum_gradients_inside(graph: fx.Graph) -> None:
+    """One node adds up an argument's gradients before those from outside join them, so the program must too."""
+    for sequence in graph.find_nodes(op="placeholder"):
+        for argument in [user for user in sequence.users if shape_of(user) is not None]:
+            users = [user for user in argument.users if user.op != "output" and "size" not in user.meta]
+            uses: list[fx.Node] = []
+            fx.map_arg([(user.args, user.kwargs) for user in users], uses.append)
+            if uses.count(argument) > 1:
+                with graph.inserting_after(argument):
+                    alias = graph.call_method("view_as", (argument, argument))
+                argument.replace_all_uses_with(alias, users.__contains__)
+
+
+def played_back(program: Run) -> Run:
+    playback_for = remembered(lambda *_: _Playback(program)).of
+
+    def run(inputs: Sequence[Tensor], state: Sequence[Tensor], report: Any) -> Any:
+        given = (*inputs, *state)
+        attentions = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+        # They are all switched off for a second derivative, but perhaps only during forward.
+        if not (state and any(attentions) and _is_unobserved(given)):
+            return program(inputs, state, report)
+        settings = attentions, attention_order(), torch.are_deterministic_algorithms_enabled(), backend()
+        return playback_for((settings, *given)).run(given, len(inputs))
+
+    return run
+
+
+def _is_unobserved(given: tuple[Tensor, ...]) -> bool:
+    """Whether nothing would miss the program's own calls, nodes and saved tensors."""
+    return may_join_nodes() and not (
+        dispatch_modes()
+        or has_torch_function(given)
+        or profiler._is_profiler_enabled
+        or torch.is_anomaly_enabled()
+        or is_capturing(given[0].device)
+    )
+
+
+class _Place(NamedTuple):
+    index: int  # type: ignore[assignment]  # among the given tensors, or -1 for the new one
+
+
+class _Playback:
+    """A program, for one signature. The layers that share the program share this too."""
+
+    def __init__(self, program: Run) -> None:
+        self._program = program
+        self._node: OneNode | None = None
+        self._result: Any = None  # with places for its tensors
+        self._steps = self._first_weight = 0
+
+    def run(self, given: tuple[Tensor, ...], inputs: int) -> Any:
+        if self._node is None and self._is_due(given[inputs]):
+            with contextlib.suppress(Unrepeatable, torch.OutOfMemoryError):
+                self._node = self._recorded(given, inputs)
+        if self._node is None:
+            return self._program(given[:inputs], given[inputs:], None)
+        tensors = (*given, self._node(given))
+        return mapped(lambda part: tensors[part.index] if type(part) is _Place else part, self._result)
+
+    def _is_due(self, weight: Tensor) -> bool:
+        """True once. Only one layer's calls count, so that a deep model does not record each new length."""
+        self._first_weight = self._first_weight or id(weight)
+        if id(weight) != self._first_weight:
+            return False
+        self._steps += 1
+        return self._steps == PLAIN_STEPS + 1
+
+    def _recorded(self, given: tuple[Tensor, ...], inputs: int) -> OneNode:
+        if len({tensor.device for tensor in given}) > 1 or any(map(Tensor.is_inference, given)):
+            raise Unrepeatable("its tensors lie on several devices, or have no versions")
+        if autocast_dtype(given[0]) and any(t.is_leaf and t.requires_grad and t.dtype == torch.float32 for t in given):
+            raise Unrepeatable("autocast shares its casts with other calls")
+        node = OneNode(functools.partial(self._new_tensor, inputs), given)
+        if any(tensor.requires_grad and slot not in node.kept for slot, tensor in enumerate(given[:inputs])):
+            raise Unrepeatable("the node would hold an activation that the program frees")
+        return node
+
+    def _new_tensor(self, inputs: int, given: Sequence[Tensor]) -> Tensor:
+        places, new = {id(tensor): index for index, tensor in enumerate(given)}, {}
+
+        def place_of(part: Any) -> Any:
+            if isinstance(part, Tensor) and id(part) not in places:
+                new[id(part)] = part
+            return _Place(places.get(id(part), -1)) if isinstance(part, Tensor) else part
+
+        self._result = mapped(place_of, self._program(given[:inputs], given[inputs:], None))
+        if len(new) != 1:
+            raise Unrepeatable("each of its results may have a backward pass of its own")
+        return new.popitem()[1]
