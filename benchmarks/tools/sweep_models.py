@@ -12,16 +12,18 @@ import re
 import signal
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import apex
+from apex._optimize import playback
+from apex._runtime.signatures import forget_all
 
 TOLERANCE = 1e-4  # of the loss, and of the norm of all gradients. float32 errs by about 1e-6
 MOST_PARAMETERS, PATIENCE = 30_000_000, 120
-LATER_STEPS = 4  # by which blocks are played back
 KINDS = ("head", "norm", "mlp", "rope", "add_norm", "qkv")
 # By the end of an option's name. The first that fits counts.
 SIZES = {
@@ -99,13 +101,15 @@ def judged(name):
         apex.optimize(ours)
         found = [step(ours, use_cache) for use_cache in (True, False)]
         errors = [(got - want).norm() / want.norm() for pair in zip(found, wanted) for got, want in zip(*pair)]
-        later = [step(ours, False) for _ in range(LATER_STEPS)][-1]
+        with mock.patch.object(playback, "PLAIN_CALLS", 0):
+            forget_all()
+            later = step(ours, False)
     except (Exception, SystemExit) as error:
         return name, "wrong", f"{type(error).__name__}: {error}"[:200]
     if not all(error <= TOLERANCE for error in errors):
         return name, "wrong", f"off by {max(errors):.1e}"
     if not all(map(torch.equal, later, found[-1])):
-        return name, "wrong", "a later step gives other bits"
+        return name, "wrong", "playing back gives other bits"
     if "failed a trial" in (text := str(apex.explain(ours))):
         return name, "wrong", text[text.index("failed a trial") :][:200]
     kinds = [kind for kind, paths in apex.explain(ours).fused.items() if paths]

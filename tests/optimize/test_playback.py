@@ -1,6 +1,5 @@
 """A block that keeps getting the same shapes becomes one autograd node, and nothing else changes."""
 
-import contextlib
 import copy
 import gc
 import weakref
@@ -20,11 +19,14 @@ from apex._runtime.one_node import OneNode
 from apex._runtime.tape import Unrepeatable
 from support.optimize import WIDTH, Decoder, Gated, Norm, assert_same, outcome, pair, tokens
 
+PLAIN_CALLS = 3
+
 
 @pytest.fixture(autouse=True)
 def every_call_is_large(monkeypatch):
     monkeypatch.setattr(program, "_remembered", {})
     monkeypatch.setattr(program, "SMALL", {})
+    monkeypatch.setattr(playback, "PLAIN_CALLS", PLAIN_CALLS)
 
 
 class Layer(nn.Module):
@@ -46,7 +48,7 @@ def is_one_node(result):
 
 def warmed(layer, *arguments):
     ours = apex.optimize(copy.deepcopy(layer))
-    for _ in range(playback.PLAIN_STEPS):
+    for _ in range(PLAIN_CALLS):
         assert not is_one_node(ours(*arguments)[0])
     return ours
 
@@ -75,8 +77,8 @@ def check_every_step(device, precision):
     model, batch, nodes = Decoder().to(device), tokens(device=device), []
     model, _ = apex.optimize(model, torch.optim.AdamW(model.parameters()), precision=precision)
     model.blocks[1].register_forward_hook(lambda _, __, result: nodes.append(is_one_node(result)))
-    first, *others = [outcome(model, lambda model: model(batch)) for _ in range(playback.PLAIN_STEPS + 2)]
-    assert nodes == [False] * playback.PLAIN_STEPS + [True] * 2
+    first, *others = [outcome(model, lambda model: model(batch)) for _ in range(5)]
+    assert nodes == [False] + [True] * 4
     assert_equal(others, [first] * len(others))
 
 
@@ -84,7 +86,7 @@ def test_an_argument_that_several_layers_share_gets_the_same_bits(device):
     layers = apex.optimize(nn.ModuleList([Layer(), Layer(), Layer()]).to(device))
     x, memory = torch.randn(2, 2, 5, WIDTH, device=device, requires_grad=True).clone().unbind()
     found = []
-    for _ in range(playback.PLAIN_STEPS + 1):
+    for _ in range(PLAIN_CALLS + 1):
         y, shared = x.clone(), memory.clone()
         for layer in layers:
             y, given_back, nothing = layer(y, shared)
@@ -177,7 +179,7 @@ def test_other_shapes_strides_and_frozen_weights_get_recordings_of_their_own(dev
     ours, plain, (x, memory) = example(device)
     cases = [(x[:, :3], memory[:, :3]), (x.mT.contiguous().mT, memory), (x, x), (x, memory.detach()), (x, memory)]
     for arguments in cases:
-        for _ in range(playback.PLAIN_STEPS + 1):
+        for _ in range(PLAIN_CALLS + 1):
             assert_same(ours, plain, lambda model, arguments=arguments: model(*arguments)[0])
         for model in ours, plain:
             model.mlp.a.requires_grad_(not model.mlp.a.weight.requires_grad)
@@ -206,19 +208,19 @@ class Watching(TorchFunctionMode):
         torch.profiler.profile,
         lambda: torch.autograd.set_detect_anomaly(True),
         lambda: torch.autocast("cpu"),
-        lambda: sdpa_kernel(SDPBackend.MATH),
+        lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]),
     ],
 )
 def test_whoever_watches_gets_the_program_itself(context):
     ours, _, arguments = example()
     with context():
-        assert not any(is_one_node(ours(*arguments)[0]) for _ in range(playback.PLAIN_STEPS + 2))
+        assert not any(is_one_node(ours(*arguments)[0]) for _ in range(PLAIN_CALLS + 2))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(device, reentrant):
     (ours, plain), x = pair(Layer().to(device)), torch.randn(2, 5, WIDTH, device=device, requires_grad=True)
-    for _ in range(playback.PLAIN_STEPS + 2):
+    for _ in range(PLAIN_CALLS + 2):
         assert_same(ours, plain, lambda model: checkpoint(model, x, x * 2, use_reentrant=reentrant)[0])
 
 
@@ -251,17 +253,12 @@ def test_what_draws_numbers_has_two_results_or_frees_an_argument_keeps_its_nodes
     assert apex.explain(ours).fused["mlp"] and not is_one_node(ours(*arguments)[0])
 
 
-def test_the_layers_of_one_step_count_as_one_call():
-    layers = apex.optimize(nn.ModuleList([Layer() for _ in range(2 * playback.PLAIN_STEPS)]))
-    x, memory = (torch.randn(2, 5, WIDTH, requires_grad=True) for _ in "xm")
-    assert not any(is_one_node(layer(x, memory)[0]) for layer in layers)
-
-
 def test_the_choice_of_attention_is_followed(gpu):
     ours, batch = apex.optimize(Decoder().to(gpu, torch.bfloat16)), tokens(device=gpu)
-    for choice in SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, None:
-        with contextlib.nullcontext() if choice is None else sdpa_kernel(choice):
-            first, *_, last = [outcome(ours, lambda model: model(batch)) for _ in range(playback.PLAIN_STEPS + 1)]
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+    for first_choice in range(4):
+        with sdpa_kernel(kernels[first_choice:] + kernels[:first_choice], set_priority=True):
+            first, *_, last = [outcome(ours, lambda model: model(batch)) for _ in range(PLAIN_CALLS + 1)]
         assert_equal(last, first)
 
 

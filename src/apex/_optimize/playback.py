@@ -1,7 +1,7 @@
 """Runs a program that keeps getting the same shapes as one autograd node, which repeats its operators and launches.
 
 That leaves out its checks, its views and its other nodes, which take more of the host's time than the launches do.
-The results are the same to the bit, so it does not show at which step a run changes over.
+Both ways do the same arithmetic in the same order, so a resumed run gives the same bits.
 """
 
 import contextlib
@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.attention
 from torch import Tensor, fx
 from torch.backends import cuda
 from torch.overrides import has_torch_function
 
-from apex._optimize.patterns.graph import name_of, shape_of
+from apex._optimize.patterns.graph import is_state, meta_of, name_of, shape_of
 from apex._optimize.tracing.signature import mapped
 from apex._runtime.gate import backend
 from apex._runtime.one_node import OneNode
@@ -28,8 +29,11 @@ from apex._runtime.upload import is_capturing
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor], Any], Any]
 
-PLAIN_STEPS = 3  # recording takes as long as several calls, and a shape may never come again
+PLAIN_CALLS = 64  # of all the layers that share a program. Recording costs as much as ten, and a shape may not recur
+MOST_BYTES = 2**27  # of weights. Their gradients all arrive at once, and a larger block keeps the device busy anyway
 _LEAST_OPERATIONS = 4
+
+_flash_implementation = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)  # since 2.10
 
 
 def is_repeatable(graph: fx.Graph) -> bool:
@@ -51,7 +55,7 @@ def sum_gradients_inside(graph: fx.Graph) -> None:
             users = [user for user in argument.users if user.op != "output" and "size" not in user.meta]
             uses: list[fx.Node] = []
             fx.map_arg([(user.args, user.kwargs) for user in users], uses.append)
-            if uses.count(argument) > 1:
+            if uses.count(argument) > is_state(argument) and meta_of(argument).dtype.is_floating_point:
                 with graph.inserting_after(argument):
                     alias = graph.call_method("view_as", (argument, argument))
                 argument.replace_all_uses_with(alias, users.__contains__)
@@ -62,12 +66,9 @@ def played_back(program: Run) -> Run:
 
     def run(inputs: Sequence[Tensor], state: Sequence[Tensor], report: Any) -> Any:
         given = (*inputs, *state)
-        attentions = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-        # They are all switched off for a second derivative, but perhaps only during forward.
-        if not (state and any(attentions) and _is_unobserved(given)):
+        if not (state and _is_unobserved(given) and _has_every_attention()):
             return program(inputs, state, report)
-        settings = attentions, attention_order(), torch.are_deterministic_algorithms_enabled(), backend()
-        return playback_for((settings, *given)).run(given, len(inputs))
+        return playback_for((_settings(), *given)).run(given, len(inputs))
 
     return run
 
@@ -83,6 +84,18 @@ def _is_unobserved(given: tuple[Tensor, ...]) -> bool:
     )
 
 
+def _has_every_attention() -> bool:
+    """Some are switched off for a second derivative, but perhaps only during forward, which that would run again."""
+    fused = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.cudnn_sdp_enabled()
+    return fused and cuda.math_sdp_enabled()
+
+
+def _settings() -> tuple[Any, ...]:
+    """What else decides which operators run."""
+    attention = attention_order(), _flash_implementation(), cuda.fp16_bf16_reduction_math_sdp_allowed()
+    return attention, torch.are_deterministic_algorithms_enabled(), backend()
+
+
 class _Place(NamedTuple):
     index: int  # type: ignore[assignment]  # among the given tensors, or -1 for the new one
 
@@ -94,26 +107,21 @@ class _Playback:
         self._program = program
         self._node: OneNode | None = None
         self._result: Any = None  # with places for its tensors
-        self._steps = self._first_weight = 0
+        self._calls = 0
 
     def run(self, given: tuple[Tensor, ...], inputs: int) -> Any:
-        if self._node is None and self._is_due(given[inputs]):
-            with contextlib.suppress(Unrepeatable, torch.OutOfMemoryError):
+        if self._calls == PLAIN_CALLS:
+            with contextlib.suppress(RuntimeError):  # also from a lack of memory, or of a derivative
                 self._node = self._recorded(given, inputs)
-        if self._node is None:
+        self._calls += 1
+        if self._node is None or self._node.has_run_afresh:
             return self._program(given[:inputs], given[inputs:], None)
         tensors = (*given, self._node(given))
         return mapped(lambda part: tensors[part.index] if type(part) is _Place else part, self._result)
 
-    def _is_due(self, weight: Tensor) -> bool:
-        """True once. Only one layer's calls count, so that a deep model does not record each new length."""
-        self._first_weight = self._first_weight or id(weight)
-        if id(weight) != self._first_weight:
-            return False
-        self._steps += 1
-        return self._steps == PLAIN_STEPS + 1
-
     def _recorded(self, given: tuple[Tensor, ...], inputs: int) -> OneNode:
+        if sum(weight.nbytes for weight in given[inputs:]) > MOST_BYTES:
+            raise Unrepeatable("its weights are too large")
         if len({tensor.device for tensor in given}) > 1 or any(map(Tensor.is_inference, given)):
             raise Unrepeatable("its tensors lie on several devices, or have no versions")
         if autocast_dtype(given[0]) and any(t.is_leaf and t.requires_grad and t.dtype == torch.float32 for t in given):

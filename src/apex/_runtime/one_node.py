@@ -1,5 +1,6 @@
 """A function of tensors as one autograd node, which repeats the steps that a `Tape` has seen it take."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.tape import Pass, Tape, Unrepeatable, memory_of
-from apex._runtime.torch_private import bare_apply, holds_its_values, is_plain_eager, versions
+from apex._runtime.torch_private import bare_apply, holds_its_values, is_plain_eager, materialised, versions
 from apex._runtime.torch_private.shortcuts import is_graph_retained, is_last_use_of_saved, release_saved
 
 _FACTS = operator.attrgetter("shape", "dtype", "device")
@@ -25,11 +26,14 @@ class OneNode:
     def __init__(self, function: Callable[[Sequence[Tensor]], Tensor], given: Sequence[Tensor]) -> None:
         self._function, self._autocast = function, autocast_dtype(given[0])
         forward, *backwards = _passes(function, _aliases([t.detach().requires_grad_(t.requires_grad) for t in given]))
+        if any(tensor.requires_grad and slot is None for tensor, slot in zip(given, backwards[0].results)):
+            raise Unrepeatable("an argument that gets no gradient would have its hooks called")
         read = {slot for each in backwards for slot in (*each.last_uses, *each.results)}
         self.kept = [slot for slot in range(forward.end) if slot in read]
         self._forward = forward.freeing_all_but({*range(len(given)), *self.kept})
         self._retaining, self._last = (each.freeing_all_but(()) for each in backwards)
         self._layouts: list[Any] = []
+        self.has_run_afresh = False  # which takes longer than the function's own nodes would have
 
     def __call__(self, given: Sequence[Tensor]) -> Tensor:
         return _apply(self, *given)
@@ -38,15 +42,20 @@ class OneNode:
         table = list(given)
         (output,) = self._forward.run(table)
         ctx.save_for_backward(*(kept := [table[slot] for slot in self.kept]))
-        # Not saved, since a change to one that is not kept harms only a second derivative.
-        ctx.node, ctx.given, ctx.versions = self, given, versions(given)
+        ctx.set_materialize_grads(False)
+        # Not saved, since a change to one that is not kept harms only a second derivative. Detached against cycles.
+        ctx.node, ctx.given = self, [tensor if tensor.requires_grad else tensor.detach() for tensor in given]
+        ctx.versions = versions(given)
         self._layouts = self._layouts or _layouts(kept)
         return output.detach()  # the caller could not change a view in place
 
-    def backward(self, ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        kept, given = ctx.saved_tensors, ctx.given
-        if not is_graph_retained():
-            del ctx.given
+    def backward(self, ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
+        kept, given = ctx.saved_tensors, ctx.given.copy()
+        if is_plain_eager() and not is_graph_retained():
+            ctx.given.clear()
+        if grad is None:
+            return [None] * len(given)
+        grad = materialised(grad)
         is_plain = type(grad) in PLAIN_TYPES and holds_its_values(grad) and is_plain_eager()
         if torch.is_grad_enabled() or not is_plain or _layouts(kept) != self._layouts:
             return self._backward_afresh(ctx, given, grad)
@@ -65,7 +74,7 @@ class OneNode:
                 "an argument or a weight of a fused block has been modified by an inplace operation since its forward "
                 "pass, and this kind of backward pass needs it. Change a copy, or skip the block in apex.optimize."
             )
-        is_differentiable = torch.is_grad_enabled()
+        is_differentiable, self.has_run_afresh = torch.is_grad_enabled(), True
         with torch.enable_grad(), torch.autocast(grad.device.type, self._autocast, self._autocast is not None):
             output = self._function(aliases := _aliases(given))
         return _gradients(output, aliases, grad, create_graph=is_differentiable)
@@ -78,8 +87,8 @@ class Block(torch.autograd.Function):
             return node.forward(ctx, given)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with autocast_off(grad):
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        with contextlib.nullcontext() if grad is None else autocast_off(grad):
             return None, *ctx.node.backward(ctx, grad)
 
 

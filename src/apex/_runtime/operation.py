@@ -238,9 +238,9 @@ class Operation:
                 ctx.save_for_backward(*self.kept(tensors, results, options))
             else:
                 results = self._forward_into(ctx, tensors, route)
+            ctx.set_materialize_grads(False)
             if shown == 1 and not route.exposes_last:
                 return (results[0],)
-            ctx.set_materialize_grads(False)
             if shown > flowing:
                 ctx.mark_non_differentiable(*[result for result in results[flowing:shown] if result is not None])
             return tuple(results[:shown]) if shown > 1 else (results[0], results[-1])

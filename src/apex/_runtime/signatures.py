@@ -7,6 +7,7 @@ dtype, shape, strides and alignment.
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +25,7 @@ _Picker = Callable[[Sequence[Any]], Any]
 
 _gcd, _address_of = math.gcd, Tensor.data_ptr
 
-memories: list["remembered[Any]"] = []
+memories: "weakref.WeakSet[remembered[Any]]" = weakref.WeakSet()
 
 
 class remembered(Generic[Result]):
@@ -37,7 +38,7 @@ class remembered(Generic[Result]):
         self._function = function
         self._results: dict[Any, list[tuple[Callable[..., bool], Result]]] = {}
         self.size = 0
-        memories.append(self)
+        memories.add(self)
 
     def __call__(self, *arguments: Any) -> Result:
         return self.of(arguments)

@@ -22,7 +22,7 @@ _ALLOCATORS = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_emp
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-class Unrepeatable(Exception):
+class Unrepeatable(RuntimeError):
     """The steps would not always do what the code does."""
 
 
