@@ -2,13 +2,16 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,6 +21,7 @@ from apex._optimize import playback, program
 from apex._runtime.one_node import OneNode
 from apex._runtime.tape import Unrepeatable
 from support.optimize import WIDTH, Decoder, Gated, Norm, assert_same, outcome, pair, tokens
+from support.ranks import on_ranks
 
 PLAIN_CALLS = 3
 
@@ -226,7 +230,7 @@ def test_checkpointing(device, reentrant):
 
 class DropsAttention(Layer):
     def forward(self, x, memory):
-        return (F.scaled_dot_product_attention(self.mlp(x), self.k(memory), self.v(memory), None, 0.5),)
+        return (F.scaled_dot_product_attention(self.mlp(x), self.k(memory), self.v(memory), None, 0.5) * x,)
 
 
 class DropsBeforeNorm(Layer):
@@ -244,13 +248,72 @@ class OnlyAdds(Layer):
         return (self.k(self.mlp(self.norm(x))) + memory,)
 
 
-@pytest.mark.parametrize(
-    "kind, dropout", [(Layer, 0.5), (DropsAttention, 0), (DropsBeforeNorm, 0.5), (GivesTwo, 0), (OnlyAdds, 0)]
-)
-def test_what_draws_numbers_has_two_results_or_frees_an_argument_keeps_its_nodes(device, kind, dropout):
+@pytest.mark.parametrize("kind", [GivesTwo, OnlyAdds])
+def test_what_has_two_results_or_frees_an_argument_keeps_its_nodes(device, kind):
     arguments = [torch.randn(2, 5, WIDTH, device=device, requires_grad=True) for _ in "xm"]
-    ours = warmed(kind(dropout).to(device), *arguments)
+    ours = warmed(kind().to(device), *arguments)
     assert apex.explain(ours).fused["mlp"] and not is_one_node(ours(*arguments)[0])
+
+
+def test_so_does_a_block_with_large_weights(monkeypatch):
+    layer, arguments = Layer(), [torch.randn(2, 5, WIDTH, requires_grad=True) for _ in "xm"]
+    monkeypatch.setattr(playback, "MOST_BYTES", sum(weight.nbytes for weight in layer.parameters()) - 1)
+    assert not is_one_node(warmed(layer, *arguments)(*arguments)[0])
+
+
+def test_and_one_that_has_been_differentiated_twice():
+    ours, _, arguments = example()
+    torch.autograd.grad(ours(*arguments)[0].sum(), arguments, create_graph=True)
+    assert not is_one_node(ours(*arguments)[0])
+
+
+def plainly(y, arguments):
+    return torch.autograd.grad(y.square().sum(), arguments)
+
+
+def differentiably(y, arguments):
+    return torch.autograd.grad(y.square().sum(), arguments, create_graph=True)
+
+
+def in_a_batch(y, arguments):
+    return torch.autograd.grad(y, arguments, torch.stack([y, y.cos()]).detach(), is_grads_batched=True)
+
+
+def compiled(y, arguments):
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        return plainly(y, arguments)
+
+
+@pytest.mark.parametrize(
+    "kind, dtype, backward",
+    [
+        *itertools.product([Layer, DropsBeforeNorm], [torch.float32], [plainly, differentiably, in_a_batch]),
+        *itertools.product([DropsBeforeNorm, DropsAttention], [torch.bfloat16], [plainly]),
+        (DropsAttention, torch.float32, plainly),
+        (Layer, torch.float32, compiled),
+    ],
+)
+def test_dropout_draws_what_the_program_draws(device, kind, dtype, backward):
+    ours = apex.optimize(kind(0.5).to(device, dtype))
+    arguments = [torch.randn(2, 4, 16, WIDTH, device=device, dtype=dtype, requires_grad=True) for _ in "xm"]
+
+    def step(seed):
+        torch.manual_seed(seed)
+        y, between = ours(*arguments)[0], torch.rand(3, device=device)
+        return is_one_node(y), (y, between, backward(y, arguments), torch.rand(3, device=device))
+
+    first = [step(seed) for seed in range(PLAIN_CALLS)]
+    ours(*arguments)  # which records with other numbers
+    played, found = step(0)
+    assert played and not first[0][0] and not found[0].equal(first[1][1][0])
+    (assert_equal if backward is plainly else torch.testing.assert_close)(found, first[0][1])
+
+
+def test_masks_that_cannot_be_drawn_again_are_refused():
+    arguments = [torch.randn(2, 4, 16, WIDTH, requires_grad=True) for _ in "xm"]
+    y = warmed(DropsAttention(), *arguments)(*arguments)[0]
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(RuntimeError, match="needs its dropout masks again"):
+        differentiably(y, arguments)
 
 
 def test_the_choice_of_attention_is_followed(gpu):
@@ -260,6 +323,95 @@ def test_the_choice_of_attention_is_followed(gpu):
         with sdpa_kernel(kernels[first_choice:] + kernels[:first_choice], set_priority=True):
             first, *_, last = [outcome(ours, lambda model: model(batch)) for _ in range(PLAIN_CALLS + 1)]
         assert_equal(last, first)
+
+
+class Branch(Layer):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        return self.v(self.k(self.mlp(self.norm(x))).tanh())
+
+
+class TwoTasks(nn.ModuleList):
+    def forward(self, x):
+        return [task(x) for task in self]
+
+
+def has_an_unused_task_a_gradient(rank):
+    playback.PLAIN_CALLS, program.SMALL = PLAIN_CALLS, {}
+    model = DistributedDataParallel(apex.optimize(TwoTasks([Branch(), Branch()])), find_unused_parameters=True)
+    nodes = []
+    model.module[1].register_forward_hook(lambda _, __, result: nodes.append(is_one_node(result)))
+    for _ in range(PLAIN_CALLS):
+        model(torch.randn(4, WIDTH, requires_grad=True))[0].sum().backward()
+    return nodes[-1], model.module[1].v.weight.grad is not None
+
+
+def test_a_result_that_the_loss_does_not_use_gives_no_gradients_under_ddp():
+    assert on_ranks(2, has_an_unused_task_a_gradient) == [(True, False)] * 2
+
+
+def assert_steady(model, step, is_played=True):
+    model, x, nodes = apex.optimize(model), torch.randn(4, 9, WIDTH, requires_grad=True), []
+    model.register_forward_hook(lambda _, __, result: nodes.append(is_one_node(result)))
+    first, *_, last = [step(model, x) for _ in range(PLAIN_CALLS + 2)]
+    assert nodes[-1] == is_played
+    assert_equal(last, first)
+
+
+def test_an_argument_that_is_also_used_outside_gets_the_same_bits():
+    assert_steady(Branch(), lambda model, x: plainly(x + model(x), x))
+
+
+def test_the_hook_of_a_weight_that_only_gives_its_dtype_is_not_called():
+    class Casts(Branch):
+        def forward(self, x):
+            return Branch.forward(self, x).type_as(self.scale)
+
+    model, calls = Casts(), []
+    model.scale.register_hook(calls.append)
+    assert_steady(model, lambda model, x: model(x).sum().backward() or len(calls), is_played=False)
+
+
+def test_a_second_derivative_takes_the_attention_that_forward_took():
+    class Attends(Branch):
+        def forward(self, x):
+            q = self.k(self.mlp(self.norm(x))).unflatten(-1, (4, -1)).transpose(1, 2)
+            return self.v(F.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2)) * x
+
+    def step(model, x):
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]):
+            y = model(x)
+        return plainly(differentiably(y, x)[0], model.k.weight)
+
+    assert_steady(Attends(), step, is_played=False)
+
+
+class Offset(Branch):
+    def forward(self, x, offset):
+        return Branch.forward(self, x + offset) * x
+
+
+def test_an_argument_that_takes_up_the_result_does_not_leak():
+    def step(model, x):
+        held = weakref.ref(state := torch.zeros(x.shape))
+        state += model(x, state)
+        del state
+        gc.collect()
+        return held() is None
+
+    assert_steady(Offset(), step)
+
+
+def test_lazy_zeros_after_a_change_to_an_argument_that_backward_does_not_read():
+    def step(model, x):
+        y = model(x, offset := torch.zeros(x.shape))
+        offset += 1
+        return torch.autograd.grad(y.sgn().sum(), x)
+
+    assert_steady(Offset(), step)
 
 
 OUTSIDE = torch.ones(4)

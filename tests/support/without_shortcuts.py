@@ -19,6 +19,8 @@ GONE = [
     "torch._C._dynamo.guards.TensorGuards",
     "torch._C._dynamo.guards._empty_strided_cuda",
     "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._get_sdp_priority_order",
     "torch._C._profiler._RecordFunctionFast",
     "torch._addmm_activation",
     "torch._fused_adam_",

@@ -1,7 +1,7 @@
 """Runs a program that keeps getting the same shapes as one autograd node, which repeats its operators and launches.
 
 That leaves out its checks, its views and its other nodes, which take more of the host's time than the launches do.
-Both ways do the same arithmetic in the same order, so a resumed run gives the same bits.
+Both ways draw the same random numbers, and do the same arithmetic in an ordinary step, so a run can be resumed exactly.
 """
 
 import contextlib
@@ -36,16 +36,8 @@ _LEAST_OPERATIONS = 4
 _flash_implementation = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)  # since 2.10
 
 
-def is_repeatable(graph: fx.Graph) -> bool:
-    """Whether it has enough to gain by, and gives the same results if it is run again, as a second derivative needs."""
-    operations = [node for node in graph.nodes if name_of(node)]
-    return len(operations) >= _LEAST_OPERATIONS and not any(map(_is_random, graph.nodes))
-
-
-def _is_random(node: fx.Node) -> bool:
-    if name_of(node) == "scaled_dot_product_attention":
-        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
-    return name_of(node) == "dropout" or bool(node.kwargs.get("dropout"))
+def has_enough_to_gain(graph: fx.Graph) -> bool:
+    return sum(bool(name_of(node)) for node in graph.nodes) >= _LEAST_OPERATIONS
 
 
 def sum_gradients_inside(graph: fx.Graph) -> None:
@@ -107,7 +99,7 @@ class _Playback:
         self._program = program
         self._node: OneNode | None = None
         self._result: Any = None  # with places for its tensors
-        self._calls = 0
+        self._calls, self._settings = 0, _settings()
 
     def run(self, given: tuple[Tensor, ...], inputs: int) -> Any:
         if self._calls == PLAIN_CALLS:
@@ -122,8 +114,10 @@ class _Playback:
     def _recorded(self, given: tuple[Tensor, ...], inputs: int) -> OneNode:
         if sum(weight.nbytes for weight in given[inputs:]) > MOST_BYTES:
             raise Unrepeatable("its weights are too large")
-        if len({tensor.device for tensor in given}) > 1 or any(map(Tensor.is_inference, given)):
-            raise Unrepeatable("its tensors lie on several devices, or have no versions")
+        if len({tensor.device for tensor in given}) > 1 or not (given[0].is_cuda or given[0].is_cpu):
+            raise Unrepeatable("its tensors lie on several devices, or on one of another kind")
+        if any(map(Tensor.is_inference, given)):
+            raise Unrepeatable("its tensors have no versions")
         if autocast_dtype(given[0]) and any(t.is_leaf and t.requires_grad and t.dtype == torch.float32 for t in given):
             raise Unrepeatable("autocast shares its casts with other calls")
         node = OneNode(functools.partial(self._new_tensor, inputs), given)
@@ -132,6 +126,11 @@ class _Playback:
         return node
 
     def _new_tensor(self, inputs: int, given: Sequence[Tensor]) -> Tensor:
+        if self._node and self._node.draws and not (_has_every_attention() and _settings() == self._settings):
+            raise RuntimeError(
+                "the choice of attention kernel, of deterministic algorithms or of APEX_BACKEND has changed since a "
+                "fused block's forward pass, and this kind of backward pass needs its dropout masks again."
+            )
         places, new = {id(tensor): index for index, tensor in enumerate(given)}, {}
 
         def place_of(part: Any) -> Any:

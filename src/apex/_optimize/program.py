@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from apex._optimize.idle_autocast import is_idle, without_autocast
 from apex._optimize.patterns.add_norm import fuse_sums
+from apex._optimize.patterns.attention import lay_out_masks
 from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
 from apex._optimize.patterns.head import defer_logits
@@ -18,7 +19,7 @@ from apex._optimize.patterns.mlp import fuse_mlps
 from apex._optimize.patterns.norm import fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
-from apex._optimize.playback import is_repeatable, played_back, sum_gradients_inside
+from apex._optimize.playback import has_enough_to_gain, played_back, sum_gradients_inside
 from apex._optimize.tracing.inference import Ambience, rehearsal_of
 from apex._runtime.gate import backend
 
@@ -106,12 +107,13 @@ def _rewritten(
             sort_nodes(graph)
     if sum(not finding.left_because for finding in findings) < least_fused:
         return Program(None, tuple(findings))
+    lay_out_masks(graph)
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
     casts_nothing = is_idle(graph, ambience.autocast)
     keeps_state = any(finding.kind in ("head", "fp8") and not finding.left_because for finding in findings)
-    if repeats := ambience.has_gradients and not keeps_state and is_repeatable(graph):
+    if repeats := ambience.has_gradients and not keeps_state and has_enough_to_gain(graph):
         sum_gradients_inside(graph)
     run = fx.GraphModule(nn.Module(), graph).forward
     run = played_back(run) if repeats else run

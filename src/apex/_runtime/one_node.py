@@ -1,5 +1,6 @@
 """A function of tensors as one autograd node, which repeats the steps that a `Tape` has seen it take."""
 
+import concurrent.futures
 import contextlib
 import operator
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._runtime.draws import drawing_from, generator_of
 from apex._runtime.gate import PLAIN_TYPES
 from apex._runtime.precision import autocast_dtype, autocast_off
 from apex._runtime.tape import Pass, Tape, Unrepeatable, memory_of
@@ -20,12 +22,16 @@ _FACTS = operator.attrgetter("shape", "dtype", "device")
 class OneNode:
     """For tensors of one signature. Making it runs the function and its backward, and changes nothing.
 
-    The function gives one new tensor, and draws no random numbers: for a second derivative it is run again.
+    The function gives one new tensor. For a second derivative it is run again, with the same random numbers.
     """
 
     def __init__(self, function: Callable[[Sequence[Tensor]], Tensor], given: Sequence[Tensor]) -> None:
         self._function, self._autocast = function, autocast_dtype(given[0])
-        forward, *backwards = _passes(function, _aliases([t.detach().requires_grad_(t.requires_grad) for t in given]))
+        self._generator = generator_of(given[0].device)
+        copies = _aliases([tensor.detach().requires_grad_(tensor.requires_grad) for tensor in given])
+        with drawing_from(self._generator, state := self._generator.get_state()):
+            forward, *backwards = _passes(function, copies)
+            self.draws = not self._generator.get_state().equal(state)
         if any(tensor.requires_grad and slot is None for tensor, slot in zip(given, backwards[0].results)):
             raise Unrepeatable("an argument that gets no gradient would have its hooks called")
         read = {slot for each in backwards for slot in (*each.last_uses, *each.results)}
@@ -39,7 +45,7 @@ class OneNode:
         return _apply(self, *given)
 
     def forward(self, ctx: Any, given: Sequence[Tensor]) -> Tensor:
-        table = list(given)
+        table, ctx.generator_state = list(given), self._generator.get_state()
         (output,) = self._forward.run(table)
         ctx.save_for_backward(*(kept := [table[slot] for slot in self.kept]))
         ctx.set_materialize_grads(False)
@@ -74,10 +80,18 @@ class OneNode:
                 "an argument or a weight of a fused block has been modified by an inplace operation since its forward "
                 "pass, and this kind of backward pass needs it. Change a copy, or skip the block in apex.optimize."
             )
-        is_differentiable, self.has_run_afresh = torch.is_grad_enabled(), True
-        with torch.enable_grad(), torch.autocast(grad.device.type, self._autocast, self._autocast is not None):
-            output = self._function(aliases := _aliases(given))
-        return _gradients(output, aliases, grad, create_graph=is_differentiable)
+        self.has_run_afresh = True
+        stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
+
+        def run_again() -> tuple[Tensor, list[Tensor]]:
+            autocast = torch.autocast(grad.device.type, self._autocast, self._autocast is not None)
+            with torch.cuda.stream(stream), autocast, drawing_from(self._generator, ctx.generator_state):
+                return self._function(aliases := _aliases(given)), aliases
+
+        # Away from the caller's vmap, which refuses random numbers, and its compiler, which draws others.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            output, aliases = thread.submit(run_again).result()
+        return _gradients(output, aliases, grad, create_graph=torch.is_grad_enabled())
 
 
 class Block(torch.autograd.Function):
