@@ -27,9 +27,14 @@ class Biased(nn.Module):
         return self.table.permute(2, 0, 1)[None]
 
 
+def with_a_padded_query(bias):
+    return torch.where(torch.arange(LENGTH, device=bias.device)[:, None] == 2, torch.finfo(bias.dtype).min, bias)
+
+
 @pytest.mark.parametrize("by_name", [False, True])
 @pytest.mark.parametrize(
-    "form", [lambda b: b, lambda b: b.contiguous(), lambda b: b[..., :1], lambda b: b > -1, lambda b: None]
+    "form",
+    [lambda b: b, torch.Tensor.contiguous, with_a_padded_query, lambda b: b[..., :1], lambda b: b > -1, lambda b: None],
 )
 def test_results_and_the_gradient_of_the_bias_are_the_same(device, by_name, form):
     (ours, plain), x = pair(Biased(by_name).to(device)), torch.randn(2, LENGTH, WIDTH, device=device)
