@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 
 from apex._optimize.idle_autocast import is_idle, without_autocast
 from apex._optimize.patterns.add_norm import fuse_sums
-from apex._optimize.patterns.attention import lay_out_masks
 from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
 from apex._optimize.patterns.head import defer_logits
@@ -107,7 +106,6 @@ def _rewritten(
             sort_nodes(graph)
     if sum(not finding.left_because for finding in findings) < least_fused:
         return Program(None, tuple(findings))
-    lay_out_masks(graph)
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
