@@ -23,7 +23,7 @@ def test_every_family_is_right_on_the_path_that_it_reports(device, monkeypatch, 
     status, text = doctor(monkeypatch, capsys, "--json")
     report = json.loads(text)
     entry = next(entry for entry in report["devices"] if entry["device"] == str(device))
-    assert (status, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
+    assert (status, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__), report["problems"]
     assert entry["path"] == {"torch": "pytorch", "triton": "triton", "": "triton"}[os.environ["APEX_BACKEND"]]
     assert {"optimizers", "row norm", "cross entropy"} <= {f["family"] for f in entry["families"]}
 

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex._kernels.launch.launcher import multiprocessors
 from apex.contrib.focal_loss.focal_loss import FocalLoss, focal_loss
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
 
@@ -58,6 +59,13 @@ def test_matches_the_formula(device, leading, columns, dtype, step, offset, gamm
 def test_anchors_that_cross_vectors_and_programs(device, anchors, classes):
     logits, labels = example(device, anchors, classes)
     check(logits.half(), labels, classes, 0.25, 2.0, function=FocalLoss.apply)
+
+
+@pytest.mark.parametrize("classes", [80, 91])
+def test_enough_anchors_for_a_program_to_take_several_blocks(kernel_device, classes):
+    anchors = 2**18 * multiprocessors(kernel_device) // classes + 70
+    logits, labels = example(kernel_device, anchors, classes)
+    check(logits.half(), labels, classes, 0.25, 2.0)
 
 
 def test_easy_negatives_keep_their_digits(device):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex._kernels.launch.launcher import multiprocessors
 from apex._ops.row_norm import operation
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.openfold_triton import LayerNormSmallShapeOptImpl
@@ -343,24 +344,31 @@ def test_over_two_billion_elements(width, gpu):
     ("rows", "width", "is_small"),
     [
         (512, 768, True),
-        (4096, 768, True),
-        (8192, 768, False),
+        (4096, 1280, True),
+        (16, 8192, True),
+        (16384, 1024, False),
         (8, 65536, False),
         (100000, 24, False),
-        (3000, 1001, False),
+        (6000, 1001, False),
     ],
 )
 def test_small_means_quick_in_pytorch_and_not_only_few_elements(rows, width, is_small):
-    assert operation.is_small(rows * width, width) == is_small
+    assert (operation.pytorch_cost(rows * width, width) < operation.SMALL_FOR_OPERATOR) == is_small
 
 
-@both_norms
-def test_small_problems_go_straight_to_pytorch(kind, gpu, launches, monkeypatch):
-    monkeypatch.delenv("APEX_BACKEND")
-    norm = make(kind, 768, gpu)
-    check(norm, torch.randn(768, 512, device=gpu).t())
-    with pytest.raises(RuntimeError, match="normalized_shape"):
-        norm(torch.randn(2, 5, device=gpu))
-    assert launches == []
-    check(norm, torch.randn(8192, 768, device=gpu))
-    assert "_row_norm_backward" in launches
+@pytest.mark.parametrize(
+    ("kind", "width", "dtype", "options"),
+    [
+        (FusedRMSNorm, 32768, torch.bfloat16, {}),
+        (FusedRMSNorm, 16392, torch.float32, {"use_1p": True}),
+        (FusedRMSNorm, 40008, torch.float16, {"memory_efficient": True}),
+        (FusedLayerNorm, 12296, torch.float32, {}),
+        (FusedLayerNorm, 20008, torch.float16, {"memory_efficient": True}),
+        (FusedLayerNorm, 20008, torch.bfloat16, {"bias": False}),
+        (FusedLayerNorm, 65536, torch.bfloat16, {"elementwise_affine": False}),
+    ],
+)
+def test_wide_rows_that_backward_reads_again_from_the_cache(kind, width, dtype, options, kernel_device, launches):
+    x = torch.randn(2 * multiprocessors(kernel_device) + 1, width, device=kernel_device, dtype=dtype) + 0.7
+    check(make(kind, width, kernel_device, dtype, **options), x, roundings=4 if "memory_efficient" in options else 1)
+    assert "_row_norm_backward_wide" in launches

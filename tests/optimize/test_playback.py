@@ -18,7 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import apex
 from apex._optimize import playback, program
-from apex._runtime.one_node import OneNode
+from apex._runtime import one_node
+from apex._runtime.one_node import LEAST_NODES, OneNode
 from apex._runtime.tape import Unrepeatable
 from support.optimize import WIDTH, Decoder, Gated, Norm, assert_same, outcome, pair, tokens
 from support.ranks import on_ranks
@@ -31,6 +32,8 @@ def every_call_is_large(monkeypatch):
     monkeypatch.setattr(program, "_remembered", {})
     monkeypatch.setattr(program, "SMALL", {})
     monkeypatch.setattr(playback, "PLAIN_CALLS", PLAIN_CALLS)
+    monkeypatch.setattr(one_node, "LEAST_NODES", 0)
+    monkeypatch.setattr(program, "LEAST_NODES", 0)
 
 
 class Layer(nn.Module):
@@ -261,6 +264,15 @@ def test_so_does_a_block_with_large_weights(monkeypatch):
     assert not is_one_node(warmed(layer, *arguments)(*arguments)[0])
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_and_one_whose_nodes_are_nearly_all_pytorchs(kernel_device, monkeypatch, backend):
+    monkeypatch.setenv("APEX_BACKEND", backend)
+    monkeypatch.setattr(one_node, "LEAST_NODES", LEAST_NODES)
+    arguments = [torch.randn(2, 5, WIDTH, device=kernel_device, requires_grad=True) for _ in "xm"]
+    ours = warmed(Layer().to(kernel_device), *arguments)
+    assert is_one_node(ours(*arguments)[0]) == (backend == "triton")
+
+
 def test_and_one_that_has_been_differentiated_twice():
     ours, _, arguments = example()
     torch.autograd.grad(ours(*arguments)[0].sum(), arguments, create_graph=True)
@@ -340,7 +352,7 @@ class TwoTasks(nn.ModuleList):
 
 
 def has_an_unused_task_a_gradient(rank):
-    playback.PLAIN_CALLS, program.SMALL = PLAIN_CALLS, {}
+    playback.PLAIN_CALLS, program.SMALL, one_node.LEAST_NODES = PLAIN_CALLS, {}, 0
     model = DistributedDataParallel(apex.optimize(TwoTasks([Branch(), Branch()])), find_unused_parameters=True)
     nodes = []
     model.module[1].register_forward_hook(lambda _, __, result: nodes.append(is_one_node(result)))

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.backends import cuda
 from torch.overrides import has_torch_function
 
-from apex._optimize.patterns.graph import is_state, meta_of, name_of, shape_of
+from apex._optimize.patterns.graph import is_state, meta_of, shape_of
 from apex._optimize.tracing.signature import mapped
 from apex._runtime.gate import backend
 from apex._runtime.one_node import OneNode
@@ -31,13 +31,8 @@ Run = Callable[[Sequence[Tensor], Sequence[Tensor], Any], Any]
 
 PLAIN_CALLS = 64  # of all the layers that share a program. Recording costs as much as ten, and a shape may not recur
 MOST_BYTES = 2**27  # of weights. Their gradients all arrive at once, and a larger block keeps the device busy anyway
-_LEAST_OPERATIONS = 4
 
 _flash_implementation = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)  # since 2.10
-
-
-def has_enough_to_gain(graph: fx.Graph) -> bool:
-    return sum(bool(name_of(node)) for node in graph.nodes) >= _LEAST_OPERATIONS
 
 
 def sum_gradients_inside(graph: fx.Graph) -> None:

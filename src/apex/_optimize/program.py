@@ -18,9 +18,10 @@ from apex._optimize.patterns.mlp import fuse_mlps
 from apex._optimize.patterns.norm import fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
-from apex._optimize.playback import has_enough_to_gain, played_back, sum_gradients_inside
+from apex._optimize.playback import played_back, sum_gradients_inside
 from apex._optimize.tracing.inference import Ambience, rehearsal_of
 from apex._runtime.gate import backend
+from apex._runtime.one_node import LEAST_NODES
 
 Patterns = Mapping[str, Callable[[fx.Graph], Iterable[Finding]]]
 
@@ -104,14 +105,15 @@ def _rewritten(
         if kind in kinds:
             findings += fuse(graph)
             sort_nodes(graph)
-    if sum(not finding.left_because for finding in findings) < least_fused:
+    fused = [finding.kind for finding in findings if not finding.left_because]
+    if len(fused) < least_fused:
         return Program(None, tuple(findings))
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
     casts_nothing = is_idle(graph, ambience.autocast)
-    keeps_state = any(finding.kind in ("head", "fp8") and not finding.left_because for finding in findings)
-    if repeats := ambience.has_gradients and not keeps_state and has_enough_to_gain(graph):
+    keeps_state = "head" in fused or "fp8" in fused
+    if repeats := ambience.has_gradients and not keeps_state and len(fused) >= LEAST_NODES:
         sum_gradients_inside(graph)
     run = fx.GraphModule(nn.Module(), graph).forward
     run = played_back(run) if repeats else run

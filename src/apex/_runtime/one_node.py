@@ -16,6 +16,8 @@ from apex._runtime.tape import Pass, Tape, Unrepeatable, memory_of
 from apex._runtime.torch_private import bare_apply, holds_its_values, is_plain_eager, materialised, versions
 from apex._runtime.torch_private.shortcuts import is_graph_retained, is_last_use_of_saved, release_saved
 
+LEAST_NODES = 2  # in Python, which it replaces. PyTorch's own nodes take less time than repeating their operators does
+
 _FACTS = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -120,6 +122,8 @@ def _passes(function: Callable[[Sequence[Tensor]], Tensor], given: list[Tensor])
     forward, (output,) = tape.record(lambda: [function(given)], given, 0)
     if not output.requires_grad or memory_of(output) in map(memory_of, given):
         raise Unrepeatable("its result has no gradient, or is a view of an argument")
+    if _count_python_nodes(output) < LEAST_NODES:
+        raise Unrepeatable("it would take longer than its own nodes do")
     grad = output.new_zeros(output.shape)
 
     def backward(retains: bool) -> Pass:
@@ -127,6 +131,16 @@ def _passes(function: Callable[[Sequence[Tensor]], Tensor], given: list[Tensor])
 
     with torch.autograd.set_multithreading_enabled(False), autocast_off(grad):  # launches are seen on this thread alone
         return forward, backward(True), backward(False)
+
+
+def _count_python_nodes(output: Tensor) -> int:
+    seen: set[Any] = set()
+    pending: list[Any] = [output.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return sum(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 
 def _gradients(output: Tensor, tensors: Sequence[Tensor], grad: Tensor, **options: Any) -> list[Tensor | None]:

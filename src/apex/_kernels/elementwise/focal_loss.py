@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.launch.launcher import Launcher, cdiv, multiprocessors, next_power_of_2
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+FORWARD_BLOCK, BACKWARD_BLOCK = 4096, 2048
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def _block(
     REAL: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the gradient if it is given, or else returns the summed loss. A row of `at` meets two anchors at most."""
+    """Stores the gradient if it is given, or else returns each row's loss. A row of `at` meets two anchors at most."""
     positive_weight, negative_weight, gamma = numbers
     p = tl.load(logits + at, mask).to(tl.float32)
     start = (first_column + tl.arange(0, at.shape[0])[:, None] * VECTOR).to(tl.uint32)
@@ -70,19 +71,19 @@ def _block(
     if mask is not None:
         counts &= mask
 
-    # Instructions, not bytes, limit this kernel: each one for an element costs 1.5% of its time.
+    # Instructions, not bytes, limit the forward pass.
     z = tl.where(positive, p * -1.0, p)  # which is free, where -p is a subtraction
     e = tl.exp2(tl.abs(p) * -LOG2_E)
     ratio = _log1p_over(e)
     softplus, log_sigmoid = tl.fma(e, ratio, tl.maximum(z, 0.0)), tl.fma(e * -1.0, ratio, tl.minimum(z, 0.0))
     entropy = softplus if half_smoothing is None else softplus - half_smoothing * z
     factor = tl.where(positive, positive_weight, negative_weight) * tl.exp2(log_sigmoid * (gamma * LOG2_E))
-    total = 0.0
+    total = tl.zeros(start.shape, tl.float32)
     if gradient is None:
         losses = factor * entropy
         if counts.shape[1] == 1:
             losses = tl.sum(losses, 1, keep_dims=True)
-        total = tl.sum(tl.where(counts, losses, 0.0))
+        total = tl.sum(tl.where(counts, losses, 0.0), 1, keep_dims=True)
     else:
         sigmoid = tl.exp2(log_sigmoid * LOG2_E)
         if half_smoothing is not None:
@@ -115,10 +116,11 @@ def _focal_loss(
     REAL: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_previous(EARLY)
-    first = tl.program_id(0).to(tl.int64) * BLOCK
+    first = tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK)
     anchor = first // CLASSES
     column = (first - anchor * CLASSES).to(tl.int32)
     logits += first
@@ -129,28 +131,34 @@ def _focal_loss(
         positive_weight *= -scale
         negative_weight *= scale
     numbers = (positive_weight, negative_weight, gamma)
-    at = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
-    left = anchors.to(tl.int64) * CLASSES - first
-    if left >= BLOCK:
-        total = _block(logits, labels, gradient, at, None, column, None, numbers, half_smoothing, CLASSES, REAL, VECTOR)
-    else:
-        mask, anchors_left = at < left.to(tl.int32), (anchors - anchor).to(tl.int32)
-        total = _block(
-            logits, labels, gradient, at, mask, column, anchors_left, numbers, half_smoothing, CLASSES, REAL, VECTOR
-        )
+    left, lanes = anchors.to(tl.int64) * CLASSES - first, tl.arange(0, VECTOR)[None, :]
+    if left >= BLOCKS * BLOCK:
+        at = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + lanes
+        totals = tl.zeros((BLOCK // VECTOR, 1), tl.float32)
+        for i in range(0, BLOCKS * BLOCK, BLOCK):
+            totals += _block(
+                logits, labels, gradient, at + i, None, column + i, None, numbers, half_smoothing, CLASSES, REAL, VECTOR
+            )
+        total = tl.sum(totals)
+    else:  # in smaller blocks, or its masks would take registers from every program
+        total, last = 0.0, (anchors - anchor).to(tl.int32)
+        for i in range(0, left.to(tl.int32), BLOCK // BLOCKS):
+            rest = i + tl.arange(0, BLOCK // BLOCKS // VECTOR)[:, None] * VECTOR + lanes
+            mask = rest < left.to(tl.int32)
+            losses = _block(
+                logits, labels, gradient, rest, mask, column + i, last, numbers, half_smoothing, CLASSES, REAL, VECTOR
+            )
+            total += tl.sum(losses)
     if partials is not None:
         tl.store(partials + tl.program_id(0), total)
 
 
-def block_and_warps(is_backward: bool) -> tuple[int, int]:
-    return (2048, 4) if is_backward else (4096, 4)
-
-
 def forward(logits: torch.Tensor, labels: torch.Tensor, options: tuple[int, float, float, float]) -> torch.Tensor:
     """The undivided loss. `options` are the number of real classes, alpha, gamma and the smoothing."""
-    block, warps = block_and_warps(False)
-    partials = logits.new_empty(cdiv(logits.numel(), block), dtype=torch.float32)
-    _launch(logits, labels, (partials, None, None, None), options, block, warps)
+    # Several blocks share a program's sum across its threads, where there are enough to fill the device even so.
+    blocks = 4 if logits.numel() >= 64 * FORWARD_BLOCK * multiprocessors(logits.device) else 1
+    partials = logits.new_empty(cdiv(logits.numel(), blocks * FORWARD_BLOCK), dtype=torch.float32)
+    _launch(logits, labels, (partials, None, None, None), options, FORWARD_BLOCK, blocks)
     return partials.sum()
 
 
@@ -162,7 +170,7 @@ def backward(
     options: tuple[int, float, float, float],
 ) -> torch.Tensor:
     gradient = torch.empty_like(logits)
-    _launch(logits, labels, (None, gradient, dloss, divisor), options, *block_and_warps(True))
+    _launch(logits, labels, (None, gradient, dloss, divisor), options, BACKWARD_BLOCK, 1)
     return gradient
 
 
@@ -172,17 +180,18 @@ def _launch(
     others: tuple[torch.Tensor | None, ...],
     options: tuple[int, float, float, float],
     block: int,
-    warps: int,
+    blocks: int,
 ) -> None:
     real, alpha, gamma, smoothing = options
     classes = logits.shape[-1]
     _focal_loss(
         logits.device,
-        (cdiv(logits.numel(), block),),
+        (cdiv(logits.numel(), blocks * block),),
         *(logits, labels, *others, labels.numel(), alpha, 1 - alpha, gamma, smoothing / 2 or None),
         CLASSES=classes,
         REAL=real,
         VECTOR=min(next_power_of_2(classes + 1) // 2, 16 // logits.element_size()),
         BLOCK=block,
-        num_warps=warps,
+        BLOCKS=blocks,
+        num_warps=4,
     )

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from apex._kernels.launch.dependent import await_previous
-from apex._kernels.launch.launcher import Launcher, cdiv, next_power_of_2
+from apex._kernels.launch.launcher import Launcher, cache_bytes, cdiv, next_power_of_2
 
 
 @triton.jit
@@ -66,6 +66,7 @@ def _rope(
     ROWS: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
+    EVICTION: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A row is one head of one token. Strides but `x_feature` are in units of ALIGN, which allows wide accesses."""
@@ -80,8 +81,8 @@ def _rope(
 
     lane = tl.arange(0, HALF_BLOCK)[None, None, :]
     mask = present & (lane < HALF)
-    u = tl.load(x + lane.to(tl.int64) * x_feature, mask).to(tl.float32)
-    v = tl.load(x + (HALF + lane).to(tl.int64) * x_feature, mask).to(tl.float32)
+    u = tl.load(x + lane.to(tl.int64) * x_feature, mask, eviction_policy=EVICTION).to(tl.float32)
+    v = tl.load(x + (HALF + lane).to(tl.int64) * x_feature, mask, eviction_policy=EVICTION).to(tl.float32)
     position = token
     if bounds is not None:
         position = _position_in_sequence(token, bounds, sequences)
@@ -92,8 +93,8 @@ def _rope(
     cos_v, sin_v = _load_factors(cos, sin, at + HALF, known)
     if ADJOINT:
         sin_u, sin_v = -sin_v, -sin_u
-    tl.store(y + lane, u * cos_u - v * sin_u, mask)
-    tl.store(y + HALF + lane, v * cos_v + u * sin_v, mask)
+    tl.store(y + lane, u * cos_u - v * sin_u, mask, eviction_policy=EVICTION)
+    tl.store(y + HALF + lane, v * cos_v + u * sin_v, mask, eviction_policy=EVICTION)
 
     if REST > 0:
         rest = 2 * HALF + tl.arange(0, REST_BLOCK)[None, None, :]
@@ -151,6 +152,7 @@ def _rotate(
         ROWS=rows,
         HALF_BLOCK=half_block,
         REST_BLOCK=rest_block,
+        EVICTION="evict_first" if y.nbytes > cache_bytes(x.device) else "",  # no later kernel would find it there
         num_warps=warps,
     )
 

@@ -176,6 +176,12 @@ def shared_memory(device: torch.device) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
+@functools.cache
+def cache_bytes(device: torch.device) -> int:
+    """Of the L2 cache. The interpreter's suits its count of multiprocessors."""
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 2**20
+
+
 # Triton's own two take microseconds when called from Python.
 def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

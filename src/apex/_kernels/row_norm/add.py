@@ -10,10 +10,10 @@ import triton.language as tl
 from apex._kernels.column_sums import column_sums
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
-from apex._kernels.row_norm.backward import load_terms, source_of
 from apex._kernels.row_norm.dropout import factors, keys_of, load_seed, threshold_and_scale
 from apex._kernels.row_norm.forward import affine, statistics
 from apex._kernels.row_norm.plan import fused_backward, fused_forward
+from apex._kernels.row_norm.terms import load_terms, source_of
 from apex._kernels.row_norm.tiles import (
     contiguous,
     cut,

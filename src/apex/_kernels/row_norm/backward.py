@@ -22,13 +22,14 @@ from apex._kernels.row_norm.plan import (
     backward_schedule,
     count_stretches,
     stages_that_fit,
+    wide_schedule,
 )
+from apex._kernels.row_norm.terms import load_terms, source_of
 from apex._kernels.row_norm.tiles import (
     contiguous,
     cut,
     edges,
     interior_start,
-    load_float,
     load_gain,
     measure_row,
     piece,
@@ -37,42 +38,7 @@ from apex._kernels.row_norm.tiles import (
     shifted,
     stretch_of,
 )
-
-
-@triton.jit
-def source_of(
-    dy: tl.tensor,
-    saved: tl.tensor,
-    bias: tl.tensor,
-    means: tl.tensor,
-    rstds: tl.tensor,
-    row: tl.tensor,
-    present: tl.tensor,
-    start: tl.tensor,
-) -> tl.tuple:
-    """Where some rows are, which of them exist, their statistics, and the bias if there is one to take off."""
-    mean = 0.0 if means is None else tl.load(means + row, present, other=0.0)
-    source: tl.tuple = (dy + start, saved + start, present, mean, tl.load(rstds + row, present, other=0.0))
-    if bias is not None:
-        source += (bias,)
-    return source
-
-
-@triton.jit
-def load_terms(source: tl.tuple, part: tl.tuple, gain: tl.tensor, width: tl.tensor, least_gain: tl.tensor) -> tl.tuple:
-    """dy and x̂, zero where masked. x̂ comes from the saved input or, given `least_gain`, from the saved output."""
-    dy, saved, present, mean, rstd = source[:5]
-    mask = present & part[2]
-    values = load_float(saved + part[0], mask)
-    if least_gain is None:
-        values = (values - mean) * rstd
-    else:
-        if len(source) > 5:
-            values -= load_float(source[5] + part[1], part[2])
-        values *= 1.0 / tl.where(gain < 0, tl.minimum(gain, -least_gain), tl.maximum(gain, least_gain))
-        bound = 2 * tl.sqrt(width * 1.0)  # |x̂| <= sqrt(width): beyond it is only y's rounding over a tiny gain
-        values = tl.where(values > bound, bound, tl.where(values < -bound, -bound, values))
-    return load_float(dy + part[0], mask), tl.where(mask, values, 0.0)
+from apex._kernels.row_norm.wide_backward import _row_norm_backward_wide
 
 
 @Launcher
@@ -232,35 +198,33 @@ def backward(
     rows, (align, period) = saved.numel() // width, alignment(width, min(sizes[:2]))
     interior = width // align * align
     schedule = backward_schedule(interior, align, period, planes, sizes[0] + sizes[1])
+    is_held = schedule.block * schedule.pieces >= interior
+    wide = None if is_held else wide_schedule(device, rows, width, planes, sizes[0] + sizes[1])
+    schedule = wide or schedule
     bands = cdiv(interior, schedule.block * schedule.pieces)
     resident = multiprocessors(device) * schedule.programs_per_multiprocessor
     programs = period * min(cdiv(rows, schedule.rows * period), max(1, resident // (bands * period)))
     shares = torch.empty((planes, programs, width), dtype=torch.float32, device=device) if planes else None
 
     inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
-    constants = {"ONE_PLUS": one_plus, "ALIGN": align, "PERIOD": period}
-    sums, stretches = None, 1
-    if bands > 1:
-        stretches = count_stretches(rows, width, device)
-        sums = torch.empty((rows, stretches, 2), dtype=torch.float32, device=device)
-        _row_norm_sums(device, (rows, stretches), *inputs, sums, width, least_gain, **constants, **STRETCH)
-    holds_gain = schedule.block * schedule.pieces <= HOLD_UP_TO
-    _row_norm_backward(
-        device,
-        (programs * bands,),
-        *(*inputs, sums, dx, shares, rows, programs, bands, stretches if stretches > 1 else None, width, least_gain),
-        **constants,
-        CENTRED=centred,
-        BIAS_SHARE=planes == 2,
-        ROWS=schedule.rows,
-        BLOCK=schedule.block,
-        PIECES=schedule.pieces,
-        STAGES=stages_that_fit(
-            schedule, sizes[0] + sizes[1], 0 if holds_gain else sizes[2] + sizes[3], shared_memory(device)
-        ),
-        HOLD_GAIN=holds_gain,
-        num_warps=schedule.warps,
-    )
+    holds_gain = not wide and schedule.block * schedule.pieces <= HOLD_UP_TO
+    gain_bytes, staged = 0 if holds_gain else sizes[2] + sizes[3], schedule._replace(pieces=1) if wide else schedule
+    constants = {"CENTRED": centred, "BIAS_SHARE": planes == 2, "BLOCK": schedule.block, "PIECES": schedule.pieces}
+    constants |= {"STAGES": stages_that_fit(staged, sizes[0] + sizes[1], gain_bytes, shared_memory(device))}
+    constants |= {"ONE_PLUS": one_plus, "num_warps": schedule.warps}
+    if wide:
+        arguments = (*inputs, dx, shares, rows, programs, bands, width, least_gain)
+        _row_norm_backward_wide(device, (programs * bands,), *arguments, **constants)
+    else:
+        sums, stretches, layout = None, 1, {"ALIGN": align, "PERIOD": period}
+        if not is_held:
+            stretches = count_stretches(rows, width, device)
+            sums = torch.empty((rows, stretches, 2), dtype=torch.float32, device=device)
+            arguments = (*inputs, sums, width, least_gain)
+            _row_norm_sums(device, (rows, stretches), *arguments, ONE_PLUS=one_plus, **layout, **STRETCH)
+        counts = (rows, programs, bands, stretches if stretches > 1 else None, width)
+        constants |= {"ROWS": schedule.rows, "HOLD_GAIN": holds_gain, **layout}
+        _row_norm_backward(device, (programs * bands,), *inputs, sums, dx, shares, *counts, least_gain, **constants)
     if shares is not None:
         column_sums(shares, dweight, dbias)
     return dx, dweight, dbias

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from apex._kernels.launch.launcher import cdiv, multiprocessors, next_power_of_2, shared_memory
+from apex._kernels.launch.launcher import cache_bytes, cdiv, multiprocessors, next_power_of_2, shared_memory
 
 NARROW = 256  # the widest row that `split_narrow_row` is for
 HOLD_UP_TO = 8192  # beyond this width, backward reads the gain again for every row, to spare registers
@@ -81,6 +81,19 @@ def backward_schedule(interior: int, align: int, period: int, sums_per_column: i
     most = (16 if align == 8 and period == 1 and pieces == 1 else 12 if rows * block * pieces <= 2048 else 8) // warps
     programs = max(1, min(round((24576 if period == 1 else 32768) / tile_bytes), most))
     return Schedule(rows, block, pieces, warps, max(3, min(1 + round(49152 / (programs * tile_bytes)), 4)), programs)
+
+
+def wide_schedule(
+    device: torch.device, rows: int, width: int, sums_per_column: int, element_bytes: int
+) -> Schedule | None:
+    """For `wide_backward`, whose running sums take half the registers. None where a pass for the sums is quicker."""
+    block, lanes = 8192, multiprocessors(device)
+    bands = cdiv(width * max(sums_per_column, 1), REGISTERS // 2)
+    is_cached = lanes * width * element_bytes <= bands * cache_bytes(device) // 2
+    # Each band reads the whole row, and a last round of rows leaves multiprocessors idle.
+    if width % 8 or bands > 2 or rows * bands < 2 * lanes or not is_cached:
+        return None
+    return Schedule(1, block, cdiv(width, bands * block), 16, 4, 1)
 
 
 def fused_forward(width: int) -> dict[str, Any]:

@@ -96,8 +96,8 @@ def row_sum(values: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+def load_float(pointers: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = "") -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0, eviction_policy=EVICTION).to(tl.float32)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from apex._runtime.operation import Operation, Results
 from apex._runtime.torch_private import is_plain_eager
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours.
-SMALL = 2**22
+SMALL = 2**24
 
 
 class BatchNorm(Operation):

@@ -12,6 +12,8 @@ from apex._ops.dense.stack import stack_of
 from apex._ops.dense.twin import dense_stack_torch, stack_gradients_torch
 from apex._runtime.operation import Operation, Results
 
+SMALL = 2**24  # activations of the widest layer. With fewer, fusing saves less than a node in Python costs
+
 
 class DenseStack(Operation):
     """From x, all weights, all biases and all activations: y, the later layers' inputs, and what activations keep.
@@ -33,6 +35,9 @@ class DenseStack(Operation):
 
     def suits_kernels(self, *arguments: Any) -> bool:
         return all(tensor.numel() > 0 for tensor in arguments[: 1 + self.depth])
+
+    def is_small(self, x: Tensor, *others: Any) -> bool:
+        return x.numel() // x.shape[-1] * max(len(weight) for weight in others[: self.depth]) < SMALL
 
     def twin(self, x: Tensor, *others: Any) -> Tensor:
         return dense_stack_torch(x, stack_of(others[: -self.depth], others[-self.depth :]))

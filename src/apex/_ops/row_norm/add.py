@@ -12,7 +12,7 @@ from torch.fx import Proxy
 from apex._ops.row_norm.dropout import check_dropout, draw_seed, seeded_dropout
 from apex._ops.row_norm.dtypes import Output, output_dtype
 from apex._ops.row_norm.function import row_norm
-from apex._ops.row_norm.operation import ROW_NORM, is_small
+from apex._ops.row_norm.operation import ROW_NORM, SMALL, pytorch_cost
 from apex._ops.row_norm.settings import Settings, as_shape, check_operand, fits_registers, settle
 from apex._runtime.gate import backend
 from apex._runtime.operation import Operation, Path, Results
@@ -70,7 +70,7 @@ class AddRowNorm(Operation):
         (x, residual, weight, bias, x_bias), settings = arguments[:5], AddSettings(*arguments[6:])
         dtypes = {_total_dtype(x, residual), *[p.dtype for p in (weight, bias) if p is not None]}
         is_bare = x_bias is None and not (settings.dropout or settings.one_plus) and dtypes == {settings.output_dtype}
-        return is_bare and is_small(x.numel(), math.prod(settings.shape))
+        return is_bare and pytorch_cost(x.numel(), math.prod(settings.shape)) < SMALL
 
     def takes_kernels(self, arguments: tuple[Any, ...]) -> bool:
         route = (is_plain_eager() and self._route_for(backend(), *arguments)) or self._route(arguments)

@@ -12,16 +12,17 @@ from apex._ops.row_norm.twin import row_norm_backward_torch, row_norm_forward_to
 from apex._runtime.autograd import gradients_through
 from apex._runtime.operation import Operation, Results
 
-SMALL = 2**22  # elements
+# Of `pytorch_cost`. The twin runs below the first, and below the second if it is PyTorch's one operator.
+SMALL, SMALL_FOR_OPERATOR = 2**22, 2**24
 
 
-def is_small(size: int, width: int) -> bool:
-    """Whether PyTorch's operator has finished before Python could have launched ours.
+def pytorch_cost(size: int, width: int) -> int:
+    """The device time of PyTorch's operator, in elements. A node in Python costs the host more than a small one does.
 
-    It gives each row a block of threads, so a narrow row costs as much as one of 512, and a wide one is slow however
-    few there are. An odd width triples its time.
+    It gives each row a block of threads, so a narrow row costs as much as one of 512, and few rows as much as 512.
+    An odd width triples its time.
     """
-    return 0 < width <= 4096 and size // width * max(width, 512) * (3 if width % 4 else 1) < SMALL
+    return max(size // width, 512) * max(width, 512) * (3 if width % 4 else 1) if width else 0
 
 
 class RowNorm(Operation):
@@ -39,7 +40,7 @@ class RowNorm(Operation):
 
     def is_small(self, *arguments: Any) -> bool:
         settings = Settings(*arguments[3:])
-        return is_small(arguments[0].numel(), math.prod(settings.shape)) and not settings.memory_efficient
+        return pytorch_cost(arguments[0].numel(), math.prod(settings.shape)) < SMALL and not settings.memory_efficient
 
     def gains_when_compiled(self, *arguments: Any) -> bool:
         """The compiler fuses RMS norm with a residual sum so well that it leads until rows get wide."""

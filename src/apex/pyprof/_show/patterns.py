@@ -5,15 +5,15 @@ import operator
 import re
 from collections.abc import Iterator
 
+from apex._ops.dense.operation import SMALL as SMALL_DENSE
 from apex._ops.group_norm.operation import SMALL as SMALL_GROUP_NORM
-from apex._ops.row_norm.operation import SMALL as SMALL_ROW_NORM
+from apex._ops.row_norm.operation import SMALL_FOR_OPERATOR as SMALL_ROW_NORM
 from apex.pyprof._costs.registry import MATRIX_FAMILIES
 from apex.pyprof._kernel_names import LAYOUT_MARKS, has_mark
 from apex.pyprof._rows import Row
 from apex.pyprof._show.roofline import Roofline
 
 MANY_CLASSES, MANY_LOGITS = 1024, 2**22
-SMALL_DENSE = 2**22  # with fewer activations, fusing saves less than a backward pass in Python costs
 _ADDITIONS = ("aten::add", "aten::add_")
 _HALVES = ("float16", "bfloat16")
 _FUSED_OPTIMIZERS = {
