@@ -360,15 +360,14 @@ def test_small_means_quick_in_pytorch_and_not_only_few_elements(rows, width, is_
     ("kind", "width", "dtype", "options"),
     [
         (FusedRMSNorm, 32768, torch.bfloat16, {}),
-        (FusedRMSNorm, 16392, torch.float32, {"use_1p": True}),
-        (FusedRMSNorm, 40008, torch.float16, {"memory_efficient": True}),
-        (FusedLayerNorm, 12296, torch.float32, {}),
-        (FusedLayerNorm, 20008, torch.float16, {"memory_efficient": True}),
+        (FusedRMSNorm, 16392, torch.float16, {"use_1p": True}),
+        (FusedRMSNorm, 40008, torch.float16, {}),
+        (FusedLayerNorm, 12296, torch.float16, {}),
         (FusedLayerNorm, 20008, torch.bfloat16, {"bias": False}),
-        (FusedLayerNorm, 65536, torch.bfloat16, {"elementwise_affine": False}),
+        (FusedLayerNorm, 20008, torch.bfloat16, {"elementwise_affine": False}),
     ],
 )
 def test_wide_rows_that_backward_reads_again_from_the_cache(kind, width, dtype, options, kernel_device, launches):
-    x = torch.randn(2 * multiprocessors(kernel_device) + 1, width, device=kernel_device, dtype=dtype) + 0.7
-    check(make(kind, width, kernel_device, dtype, **options), x, roundings=4 if "memory_efficient" in options else 1)
+    x = torch.randn(8 * multiprocessors(kernel_device) + 1, width, device=kernel_device, dtype=dtype) + 0.7
+    check(make(kind, width, kernel_device, dtype, **options), x)
     assert "_row_norm_backward_wide" in launches

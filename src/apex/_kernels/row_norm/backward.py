@@ -199,7 +199,8 @@ def backward(
     interior = width // align * align
     schedule = backward_schedule(interior, align, period, planes, sizes[0] + sizes[1])
     is_held = schedule.block * schedule.pieces >= interior
-    wide = None if is_held else wide_schedule(device, rows, width, planes, sizes[0] + sizes[1])
+    is_cheap_to_repeat = least_gain is None and sizes[:2] == [2, 2]
+    wide = wide_schedule(device, rows, width, planes, centred) if is_cheap_to_repeat and not is_held else None
     schedule = wide or schedule
     bands = cdiv(interior, schedule.block * schedule.pieces)
     resident = multiprocessors(device) * schedule.programs_per_multiprocessor

@@ -83,15 +83,13 @@ def backward_schedule(interior: int, align: int, period: int, sums_per_column: i
     return Schedule(rows, block, pieces, warps, max(3, min(1 + round(49152 / (programs * tile_bytes)), 4)), programs)
 
 
-def wide_schedule(
-    device: torch.device, rows: int, width: int, sums_per_column: int, element_bytes: int
-) -> Schedule | None:
-    """For `wide_backward`, whose running sums take half the registers. None where a pass for the sums is quicker."""
+def wide_schedule(device: torch.device, rows: int, width: int, sums_per_column: int, centred: bool) -> Schedule | None:
+    """For `wide_backward` on 16-bit rows, whose running sums take half the registers. None where it would be slower."""
     block, lanes = 8192, multiprocessors(device)
     bands = cdiv(width * max(sums_per_column, 1), REGISTERS // 2)
-    is_cached = lanes * width * element_bytes <= bands * cache_bytes(device) // 2
-    # Each band reads the whole row, and a last round of rows leaves multiprocessors idle.
-    if width % 8 or bands > 2 or rows * bands < 2 * lanes or not is_cached:
+    is_cached = lanes * width * 4 <= bands * cache_bytes(device) // 2
+    # Each band reads the whole row, and few rows do not repay a share of the sums from every multiprocessor.
+    if width % 8 or bands > (1 if centred else 2) or rows * bands < 8 * lanes or not is_cached:
         return None
     return Schedule(1, block, cdiv(width, bands * block), 16, 4, 1)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from apex._kernels.row_norm.tiles import load_float
+from apex._kernels.row_norm.tiles import USUAL, load_float
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def load_terms(
     gain: tl.tensor,
     width: tl.tensor,
     least_gain: tl.tensor,
-    EVICTION: tl.constexpr = "",
+    EVICTION: tl.constexpr = USUAL,
 ) -> tl.tuple:
     """dy and x̂, zero where masked. x̂ comes from the saved input or, given `least_gain`, from the saved output."""
     dy, saved, present, mean, rstd = source[:5]

@@ -14,6 +14,8 @@ import triton.language as tl
 from apex._kernels.launch.dependent import await_previous
 from apex._kernels.launch.launcher import Launcher, cdiv
 
+USUAL = tl.constexpr("")  # eviction from the cache. Triton 3.6 takes no bare string as a default
+
 
 @triton.jit
 def measure_row(phase: tl.tensor, width: tl.tensor, ALIGN: tl.constexpr, PERIOD: tl.constexpr) -> tl.tuple:
@@ -96,7 +98,7 @@ def row_sum(values: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_float(pointers: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = "") -> tl.tensor:
+def load_float(pointers: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = USUAL) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0, eviction_policy=EVICTION).to(tl.float32)
 
 
