@@ -10,7 +10,7 @@ from benchmarks.ops.side_by_side import Steps, side_by_side
 
 TARGET = 1.05
 NORMS = [(16, 768), (512, 768), (2048, 1024), (4096, 1280), (8192, 1024), (8192, 2048), (16384, 2048), (16, 8192)]
-# On either side of the size from which the norms take their kernels: for usual, narrow, wide and odd rows.
+# Usual, narrow, wide and odd rows.
 NORMS += [(4095, 1024), (4096, 1024), (8191, 128), (8192, 128), (1023, 4096), (1024, 4096), (1396, 1001), (1397, 1001)]
 SHAPES = {
     speed.norm: [(kind, *shape) for kind in ("layer", "rms") for shape in sorted(NORMS, key=lambda shape: shape[::-1])],
