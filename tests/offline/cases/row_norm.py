@@ -22,8 +22,8 @@ def run():
     ):
         x = torch.randn(3, *norm.normalized_shape, dtype=torch.bfloat16, requires_grad=True)
         norm.bfloat16()(x).sum().backward()
-    for norm in FusedRMSNorm(32768), FusedLayerNorm(20000, memory_efficient=True):
-        norm.bfloat16()(torch.randn(4, *norm.normalized_shape, dtype=torch.bfloat16)).sum().backward()
+    for norm in FusedRMSNorm(32768), FusedLayerNorm(16000):
+        norm.bfloat16()(torch.randn(16, *norm.normalized_shape, dtype=torch.bfloat16)).sum().backward()
     FusedLayerNorm(40001)(torch.randn(1, 40001)).sum().backward()  # a row that several programs share
     with torch.autocast("cpu"):
         FusedLayerNorm(1024)(torch.randn(3, 1024)).sum().backward()

@@ -207,22 +207,22 @@ def backward(
     programs = period * min(cdiv(rows, schedule.rows * period), max(1, resident // (bands * period)))
     shares = torch.empty((planes, programs, width), dtype=torch.float32, device=device) if planes else None
 
-    inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
     holds_gain = not wide and schedule.block * schedule.pieces <= HOLD_UP_TO
     gain_bytes, staged = 0 if holds_gain else sizes[2] + sizes[3], schedule._replace(pieces=1) if wide else schedule
     constants = {"CENTRED": centred, "BIAS_SHARE": planes == 2, "BLOCK": schedule.block, "PIECES": schedule.pieces}
     constants |= {"STAGES": stages_that_fit(staged, sizes[0] + sizes[1], gain_bytes, shared_memory(device))}
     constants |= {"ONE_PLUS": one_plus, "num_warps": schedule.warps}
     if wide:
-        arguments = (*inputs, dx, shares, rows, programs, bands, width, least_gain)
+        arguments = (dy, saved, weight, means, rstds, dx, shares, rows, programs, bands, width)
         _row_norm_backward_wide(device, (programs * bands,), *arguments, **constants)
     else:
+        inputs = (dy, saved, *shifted(weight, bias, width, period), means, rstds)
         sums, stretches, layout = None, 1, {"ALIGN": align, "PERIOD": period}
         if not is_held:
             stretches = count_stretches(rows, width, device)
             sums = torch.empty((rows, stretches, 2), dtype=torch.float32, device=device)
-            arguments = (*inputs, sums, width, least_gain)
-            _row_norm_sums(device, (rows, stretches), *arguments, ONE_PLUS=one_plus, **layout, **STRETCH)
+            for_sums = (*inputs, sums, width, least_gain)
+            _row_norm_sums(device, (rows, stretches), *for_sums, ONE_PLUS=one_plus, **layout, **STRETCH)
         counts = (rows, programs, bands, stretches if stretches > 1 else None, width)
         constants |= {"ROWS": schedule.rows, "HOLD_GAIN": holds_gain, **layout}
         _row_norm_backward(device, (programs * bands,), *inputs, sums, dx, shares, *counts, least_gain, **constants)

@@ -17,9 +17,8 @@ from apex._kernels.row_norm.tiles import load_gain, piece
 @triton.jit(do_not_specialize=["rows", "programs", "bands", "width"])
 def _row_norm_backward_wide(
     dy: tl.tensor,
-    saved: tl.tensor,
+    x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
     dx: tl.tensor,
@@ -28,7 +27,6 @@ def _row_norm_backward_wide(
     programs: tl.tensor,
     bands: tl.tensor,
     width: tl.tensor,
-    least_gain: tl.tensor,
     CENTRED: tl.constexpr,
     BIAS_SHARE: tl.constexpr,
     ONE_PLUS: tl.constexpr,
@@ -48,12 +46,12 @@ def _row_norm_backward_wide(
 
     for row in range(program, rows, programs):
         start = tl.cast(row, tl.int64) * width
-        source = source_of(dy, saved, bias, means, rstds, row, True, start)
+        source = source_of(dy, x, None, means, rstds, row, True, start)
         products, totals = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
         for column in tl.range(0, width, BLOCK, num_stages=STAGES):
             part = piece(column + lanes, width, 0, width)
             gain = load_gain(weight, part, ONE_PLUS)
-            grad, normalised = load_terms(source, part, gain, width, least_gain)
+            grad, normalised = load_terms(source, part, gain, width, None)
             products += tl.sum(tl.reshape(grad * gain * normalised, (BLOCK // 8, 8)), 1)  # within each thread
             totals += tl.sum(tl.reshape(grad * gain, (BLOCK // 8, 8)), 1)
         slope, offset = tl.sum(products) / width, tl.sum(totals) / width if CENTRED else 0.0
@@ -62,7 +60,7 @@ def _row_norm_backward_wide(
         for i in tl.static_range(PIECES):
             part = piece(first + i * BLOCK + lanes, width, 0, width)
             gain = load_gain(weight, part, ONE_PLUS)
-            grad, normalised = load_terms(source, part, gain, width, least_gain, "evict_first")
+            grad, normalised = load_terms(source, part, gain, width, None, "evict_first")
             new_dweight += (dweight[i] + grad * normalised,)
             new_dbias += (dbias[i] + grad,)
             result = source[4] * (grad * gain - offset - normalised * slope)
