@@ -103,6 +103,5 @@ def test_the_stored_trace_is_within_its_roofline_and_gets_its_advice():
     products = [row for row in table(H100_TRACE) if row["TC"] in "01" and int(row["FLOPs"])]
     assert len(products) > 20 and all(10 < float(row["Efficiency"][:-1]) < 100 for row in products)
     advice = output(H100_TRACE, "--advise")
-    assert all(
-        word in advice for word in ("TF32", "FusedAdam", "xentropy", "FusedLayerNorm", "clip_grad", "channels_last")
-    )
+    assert all(word in advice for word in ("TF32", "FusedAdam", "xentropy", "clip_grad", "channels_last"))
+    assert "FusedLayerNorm" not in advice  # which would run the same operator on these 8192 x 512
