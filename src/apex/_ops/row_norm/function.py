@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from apex._ops.row_norm.dtypes import NAMED_OUTPUTS, Output
-from apex._ops.row_norm.operation import ROW_NORM, SMALL_FOR_OPERATOR, pytorch_cost
+from apex._ops.row_norm.operation import ROW_NORM, SMALL, SMALL_FOR_OPERATOR, pytorch_cost
 from apex._ops.row_norm.settings import Settings, as_shape
 from apex._ops.row_norm.twin import row_norm_backward_torch
 from apex._runtime.autograd import GatedFunction
@@ -19,6 +19,7 @@ from apex._runtime.precision import autocast_dtype
 from apex._runtime.torch_private import is_plain_eager
 
 _PLAIN = (*PLAIN_TYPES, type(None))
+_SMALL_FOR_RMS = SMALL_FOR_OPERATOR if torch.__version__ >= "2.9" else SMALL  # before that, it is many kernels
 
 
 def row_norm(
@@ -43,7 +44,7 @@ def row_norm(
     size, dtype = x.numel(), x.dtype
     if (  # a small problem that is just PyTorch's own: each microsecond on the way to it shows
         weight is not None
-        and 0 < pytorch_cost(size, weight.numel()) < SMALL_FOR_OPERATOR
+        and 0 < pytorch_cost(size, weight.numel()) < (SMALL_FOR_OPERATOR if centred else _SMALL_FOR_RMS)
         and x.is_cuda
         and weight.dtype is dtype
         and (bias is None or bias.dtype is dtype)

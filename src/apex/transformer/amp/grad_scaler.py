@@ -11,7 +11,8 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from apex._distributed.collectives import all_reduce
-from apex._mixed_precision.grad_scaler import FLAGS, Flags
+from apex._mixed_precision.grad_scaler import FLAGS as FLAGS
+from apex._mixed_precision.grad_scaler import Flags as Flags
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
 
