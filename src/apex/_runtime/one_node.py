@@ -47,7 +47,7 @@ class OneNode:
         return _apply(self, *given)
 
     def forward(self, ctx: Any, given: Sequence[Tensor]) -> Tensor:
-        table, ctx.generator_state = list(given), self._generator.get_state()
+        table, ctx.generator_state = list(given), self._generator.get_state() if self.draws else None
         (output,) = self._forward.run(table)
         ctx.save_for_backward(*(kept := [table[slot] for slot in self.kept]))
         ctx.set_materialize_grads(False)
@@ -87,7 +87,8 @@ class OneNode:
 
         def run_again() -> tuple[Tensor, list[Tensor]]:
             autocast = torch.autocast(grad.device.type, self._autocast, self._autocast is not None)
-            with torch.cuda.stream(stream), autocast, drawing_from(self._generator, ctx.generator_state):
+            draws = drawing_from(self._generator, ctx.generator_state) if self.draws else contextlib.nullcontext()
+            with torch.cuda.stream(stream), autocast, draws:
                 return self._function(aliases := _aliases(given)), aliases
 
         # Away from the caller's vmap, which refuses random numbers, and its compiler, which draws others.

@@ -5,7 +5,6 @@ is the generator's state as bytes. Either way its length tells whether there was
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from apex._ops.attention.packed import check_packed, is_all_zero, known_lengths, narrowed, packed_attention, widened
 from apex._ops.attention.packed_flash import PACKED_ATTENTION
+from apex._runtime.draws import drawing_from, generator_of
 from apex._runtime.gate import use_kernel
 from apex._runtime.operands import check_alike
 from apex._runtime.precision import autocast_off
@@ -27,14 +27,18 @@ def forward(
 ) -> list[Tensor]:
     """The output and the record. Dropout draws from `generator`, or else from PyTorch's."""
     check_packed(qkv, offsets, dropout)
-    if dropout and generator is not None and generator is not _default_generator(qkv.device):
-        with _drawing_from(generator.get_state(), qkv.device) as drawn:
+    if dropout and generator is not None and generator is not generator_of(qkv.device):
+        with drawing_from(_generator_outside_graphs(qkv.device), generator.get_state()) as drawn:
             results = forward(qkv, offsets, dropout, longest, None)
             generator.set_state(drawn.get_state())
         return results
     wide = widened(qkv.detach()).requires_grad_()
     if is_all_zero(qkv, offsets, dropout) or not _has_flash(wide, dropout):
-        record = _random_state(qkv.device) if dropout else torch.empty(0, dtype=torch.uint8, device="cpu")
+        record = (
+            _generator_outside_graphs(qkv.device).get_state()
+            if dropout
+            else torch.empty(0, dtype=torch.uint8, device="cpu")
+        )
         return [_with_graph(qkv, offsets, dropout, longest)[0].detach(), record]
     run = PACKED_ATTENTION.forward if use_kernel(wide) else PACKED_ATTENTION.forward_twin
     with torch.no_grad(), autocast_off(qkv):
@@ -50,7 +54,11 @@ def backward(grad: Tensor, qkv: Tensor, record: Tensor, offsets: Tensor, dropout
     if grad.shape != (shape := (qkv.shape[0], *qkv.shape[2:])):
         raise RuntimeError(f"dout has shape {tuple(grad.shape)}, but the output has {shape}.")
     if record.dtype == torch.uint8:
-        with _drawing_from(record.cpu(), qkv.device) if record.numel() else contextlib.nullcontext():
+        with (
+            drawing_from(_generator_outside_graphs(qkv.device), record.cpu())
+            if record.numel()
+            else contextlib.nullcontext()
+        ):
             out, leaf = _with_graph(qkv, offsets, dropout if record.numel() else 0.0, longest)
         return torch.autograd.grad(out, leaf, grad)[0]
     with torch.no_grad(), autocast_off(qkv):
@@ -90,24 +98,10 @@ def _with_graph(qkv: Tensor, offsets: Tensor, dropout: float, longest: int) -> t
         return packed_attention(leaf, offsets, dropout, longest), leaf
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-def _random_state(device: torch.device) -> Tensor:
+def _generator_outside_graphs(device: torch.device) -> torch.Generator:
     if is_capturing(device):
         raise RuntimeError(
             "in a CUDA graph, fmhalib's dropout needs flash attention and PyTorch's own generator. "
             "Pass qkv in float16 or bfloat16, and None as the generator."
         )
-    return _default_generator(device).get_state()
-
-
-@contextlib.contextmanager
-def _drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
-    generator, before = _default_generator(device), _random_state(device)
-    generator.set_state(state)
-    try:
-        yield generator
-    finally:
-        generator.set_state(before)
+    return generator_of(device)
