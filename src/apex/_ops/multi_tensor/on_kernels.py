@@ -34,7 +34,7 @@ class KernelRunner:
             if len(known) >= max(8, 1024 // len(bucket.sizes)):
                 known.clear()
             self._addresses = upload(itertools.chain.from_iterable(addresses), device)
-            known[key] = addresses, self._addresses
+        known[key] = addresses, self._addresses  # also if equal: the very same lists compare at once next time
 
     def prepare(self, rule: Rule, space: Workspace, may_skip: bool, dithered: tuple[int, ...]) -> None:
         chunks = self._launch_of(rule, dithered)[1]
