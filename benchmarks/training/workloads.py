@@ -15,6 +15,13 @@ def tokens(config: Any, batch: int, length: int) -> Batch:
     return {"input_ids": ids, "labels": ids}
 
 
+def padded_tokens(config: Any, batch: int, length: int) -> Batch:
+    """The shortest row is half as long as the longest."""
+    ids = torch.randint(config.vocab_size, (batch, length))
+    is_text = torch.arange(length) < torch.linspace(length // 2, length, batch)[:, None]
+    return {"input_ids": ids, "attention_mask": is_text.long(), "labels": ids.where(is_text, -100)}
+
+
 def masked_tokens(config: Any, batch: int, length: int) -> Batch:
     ids = torch.randint(config.vocab_size, (batch, length))
     return {"input_ids": ids, "labels": ids.where(torch.rand(batch, length) < 0.15, -100)}
@@ -86,6 +93,8 @@ MODELS = {
 
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
 T5_BASE = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12, "decoder_start_token_id": 0}
+# More lengths than a run has steps, so that none comes twice.
+CHANGING = LLAMA_1B._replace(lengths=random.Random(0).sample(range(256, 1025), 32))
 OTHER_MODELS = {
     "qwen3-moe, 4 of 32 experts": Workload(
         "Qwen3MoeForCausalLM", blocks(8, 1024, 3072, 16, vocab_size=32000, **EXPERTS, **DECODER), 4, [2048]
@@ -94,6 +103,6 @@ OTHER_MODELS = {
     "vit-b/16": Workload("ViTForImageClassification", {"num_labels": 1000}, 128, [224], images),
     "llama-1b, a small batch": LLAMA_1B._replace(batch=1, lengths=[256]),
     "llama-1b with LoRA": LLAMA_1B._replace(lengths=[1024], lora_rank=16),
-    # More lengths than a run has steps, so that none comes twice.
-    "llama-1b, a new length at each step": LLAMA_1B._replace(lengths=random.Random(0).sample(range(256, 1025), 32)),
+    "llama-1b, a new length at each step": CHANGING,
+    "the same, with padding and its mask": CHANGING._replace(batch_of=padded_tokens),
 }

@@ -93,7 +93,7 @@ def test_plain_recorded_and_replayed_calls_give_the_same_bits(kernel_device, mon
             y = layers(x)
             results.append([y, *torch.autograd.grad(y, [x, *layers.parameters()], y.detach().cos())])
             recorded.append(record.call_count)
-    assert recorded == [0, 5, 5]
+    assert recorded == [0, 6, 6]
     assert all(torch.equal(*pair) for later in results[1:] for pair in zip(results[0], later))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from apex._optimize.idle_autocast import is_idle, without_autocast
 from apex._optimize.patterns.add_norm import fuse_sums
+from apex._optimize.patterns.attention import route_attention
 from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
 from apex._optimize.patterns.head import defer_logits
@@ -111,6 +112,7 @@ def _rewritten(
     for node in reversed(graph.nodes):
         if not node.users and "size" in node.meta:
             graph.erase_node(node)
+    route_attention(graph)
     casts_nothing = is_idle(graph, ambience.autocast)
     keeps_state = "head" in fused or "fp8" in fused
     if repeats := ambience.has_gradients and not keeps_state and len(fused) >= LEAST_NODES:

@@ -1,4 +1,4 @@
-"""The operands of a matrix product or a convolution: how autocast casts them, and that they go together."""
+"""The operands of a matrix product or a convolution: how they are cast and padded, and that they go together."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,16 @@ def follow_autocast(tensor: Tensor) -> Tensor:
     """`tensor`, cast differentiably as autocast would for `F.linear`."""
     dtype = operand_dtype(tensor, autocast_dtype(tensor))
     return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def with_zeros(tensor: Tensor, *extra: int) -> Tensor:
+    """Longer by `extra`, from the last dimension on. `F.pad` would fill the whole result, and copy its gradient."""
+    for axis, count in zip((-1, -2), extra):
+        if count:
+            shape = list(tensor.shape)
+            shape[axis] = count
+            tensor = torch.cat((tensor, tensor.new_zeros(shape)), axis)
+    return tensor
 
 
 def check_floating(name: str, tensor: Tensor) -> None:

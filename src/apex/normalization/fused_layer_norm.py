@@ -95,12 +95,13 @@ class _RowNormModule(nn.Module):
         return f"{text}, use_1p=True" if self.use_1p else text
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        shape, eps = self.normalized_shape, self.eps
+        shape, eps, centred = self.normalized_shape, self.eps, self._centred
         if torch.jit.is_scripting():
-            return row_norm_scriptable(x, weight, bias, list(shape), eps, self._centred, self.use_1p, self._output)
+            return row_norm_scriptable(x, weight, bias, list(shape), eps, centred, self.use_1p, self._output)
         else:  # TorchScript leaves this branch uncompiled
-            options = (self._centred, self._output, self.memory_efficient, self.use_1p)
-            return row_norm(x, weight, bias, shape, eps, *options, autocast=True)
+            return row_norm(
+                x, weight, bias, shape, eps, centred, self._output, self.memory_efficient, self.use_1p, True
+            )
 
 
 class FusedLayerNorm(_RowNormModule):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from apex._ops.attention.any_length import attention_at_any_length
 from apex._runtime.torch_private import is_plain_eager
 
 # Where PyTorch has no fused kernel, the scores of this many queries exist at a time.
@@ -47,7 +48,7 @@ def check_dropout(name: str, probability: float) -> None:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
     mask = None if mask is None else aligned(mask)
-    out = F.scaled_dot_product_attention(aligned(q), aligned(k), aligned(v), mask, dropout, scale=scale)
+    out = attention_at_any_length(aligned(q), aligned(k), aligned(v), mask, dropout, scale=scale)
     if out.is_cuda and out.requires_grad and is_plain_eager():
         out.register_hook(lambda grad: None if grad is None else aligned(grad))
     return out

@@ -23,6 +23,7 @@ class DenseStack(Operation):
     """
 
     name, has_operators, is_twin_told_wanted = "dense_stack", False, True
+    is_replayed = True  # forward launches no kernel, so its route also serves operands that were then cast or padded
 
     def __init__(self, depth: int) -> None:
         self.depth = depth

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.dense.stack import Stack
+from apex._runtime.operands import with_zeros
 from apex._runtime.precision import HALF_DTYPES
 
 Padding = tuple[int, ...]  # the zeros added to the input's width, and then to each layer's
@@ -32,16 +33,8 @@ def padding_for(rows: int, stack: Stack, dtype: torch.dtype) -> Padding | None:
 def padded(x: Tensor, parameters: Sequence[Any], padding: Padding) -> tuple[Tensor, list[Any]]:
     """Differentiably. The `parameters` are all weights, then all biases."""
     layers = len(padding) - 1
-    weights = [_pad(weight, *padding[i : i + 2]) for i, weight in enumerate(parameters[:layers])]
-    biases = [None if bias is None else _pad(bias, extra) for bias, extra in zip(parameters[layers:], padding[1:])]
-    return _pad(x, padding[0]), weights + biases
-
-
-def _pad(tensor: Tensor, *extra: int) -> Tensor:
-    """`extra` starts with the last dimension. `F.pad` would fill the whole result first, and copy its gradient."""
-    for axis, count in zip((-1, -2), extra):
-        if count:
-            shape = list(tensor.shape)
-            shape[axis] = count
-            tensor = torch.cat((tensor, tensor.new_zeros(shape)), axis)
-    return tensor
+    weights = [with_zeros(weight, *padding[i : i + 2]) for i, weight in enumerate(parameters[:layers])]
+    biases = [
+        None if bias is None else with_zeros(bias, extra) for bias, extra in zip(parameters[layers:], padding[1:])
+    ]
+    return with_zeros(x, padding[0]), weights + biases

@@ -51,8 +51,8 @@ def may_join_nodes() -> bool:
 
 
 def attention_order() -> tuple[int, ...]:
-    """In which `scaled_dot_product_attention` tries its kernels."""
-    return tuple(_attention_order())
+    """In which `scaled_dot_product_attention` tries its kernels. Empty where PyTorch does not tell."""
+    return tuple(_attention_order()) if _attention_order else ()
 
 
 def variable_test(name: str) -> Callable[[], bool]:
