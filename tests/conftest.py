@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 import torch
 
+from apex._runtime import backward_thread
 from apex._runtime.signatures import forget_all
 from support.amp import forget_amp
 from support.interpreter import quicken_the_interpreter
@@ -103,6 +104,8 @@ def as_in_a_fresh_process(monkeypatch):
     forget_model_parallelism()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+    if backward_thread._leases:  # a graph that waits in a cycle would keep autograd's threads off
+        gc.collect()
     forget_all()  # a test may have changed launch settings
 
 

@@ -102,6 +102,8 @@ OTHER_MODELS = {
     "t5-base": Workload("T5ForConditionalGeneration", T5_BASE | {"use_cache": False}, 16, [512], translations),
     "vit-b/16": Workload("ViTForImageClassification", {"num_labels": 1000}, 128, [224], images),
     "llama-1b, a small batch": LLAMA_1B._replace(batch=1, lengths=[256]),
+    "gpt2, a small batch": MODELS["gpt2"]._replace(batch=8, lengths=[256]),
+    "bert-base, a small padded batch": Workload("BertForMaskedLM", {}, 32, [96], padded_tokens),
     "llama-1b with LoRA": LLAMA_1B._replace(lengths=[1024], lora_rank=16),
     "llama-1b, a new length at each step": CHANGING,
     "the same, with padding and its mask": CHANGING._replace(batch_of=padded_tokens),

@@ -323,7 +323,7 @@ def test_checkpoints_are_harmless_when_disabled():
 @pytest.mark.parametrize("level", ["O0", "O1", "O2"])
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_backward_stays_on_the_callers_thread_with_one_gpu(level, gpus, device, monkeypatch):
-    monkeypatch.setattr("apex.amp._blocks.gpus_in_use", lambda: gpus)
+    monkeypatch.setattr("apex._runtime.backward_thread.gpus_in_use", lambda: gpus)
     model, optimizer, loss = single(device, level, verbosity=0)
     threads = []
     model.weight.register_hook(lambda _: threads.append(threading.get_ident()))

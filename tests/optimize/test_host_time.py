@@ -1,5 +1,8 @@
 """What a program leaves out to save the host's time changes no result."""
 
+import math
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._optimize import program
-from apex._optimize.patterns import mlp
+from apex._optimize.patterns import mlp, norm
+from apex._runtime import backward_thread
 from support import assert_close
 from support.optimize import WIDTH, Decoder, Gated, assert_same, fused, pair, tokens
 
@@ -35,12 +39,17 @@ class Encoder(nn.Module):
         return self.second(x + self.drop(self.down(F.gelu(self.up(x)))))
 
 
-def python_nodes(result):
+def nodes_of(result):
     seen, pending = set(), [result.grad_fn]
     while pending:
         seen.add(node := pending.pop())
         pending += [other for other, _ in node.next_functions if other is not None and other not in seen]
-    return {type(node).__name__ for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)}
+    return seen
+
+
+def python_nodes(result):
+    kind = torch.autograd.function.BackwardCFunction
+    return {type(node).__name__ for node in nodes_of(result) if isinstance(node, kind)}
 
 
 def test_a_small_call_runs_pytorchs_operators_and_a_large_one_ours(small_calls):
@@ -64,6 +73,66 @@ def test_a_small_call_keeps_the_patterns_that_stand_for_many_operations(small_ca
     (ours, plain), batch = pair(Decoder(), skip=skip), tokens()
     assert_same(ours, plain, lambda model: model(batch))
     assert python_nodes(ours(batch)) & {"MlpBackward", "HeadLossBackward"} == {"HeadLossBackward", *nodes}
+
+
+class SpelledOut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        z = self.up(self.norm(x))
+        return x + self.down(0.5 * z * (1 + torch.tanh((2 / math.pi) ** 0.5 * (z + 0.044715 * z**3))))
+
+
+def test_a_small_call_takes_pytorchs_operator_for_an_activation_that_is_spelled_out(small_calls):
+    (ours, plain), x = pair(SpelledOut()), torch.randn(2, 3, WIDTH)
+    assert_same(ours, plain, lambda model: model(x))
+    names = {node.name() for node in nodes_of(ours(x))}
+    assert "GeluBackward0" in names and "TanhBackward0" not in names and not python_nodes(ours(x))
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_small_call_fuses_a_layer_norm_only_to_save_a_cast(small_calls, monkeypatch, is_cast):
+    ours, x, calls, fused_norm = apex.optimize(SpelledOut()), torch.randn(2, 3, WIDTH), [], norm.layer_norm
+    with torch.autocast("cpu", enabled=is_cast):
+        ours(x)
+        monkeypatch.setattr(norm, "layer_norm", lambda *a, **k: calls.append(a) or fused_norm(*a, **k))
+        ours(x)
+    assert len(calls) == is_cast
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("kind", [Encoder, Decoder])
+def test_with_one_gpu_backward_stays_on_the_callers_thread_while_a_graph_lives(device, monkeypatch, kind, gpus):
+    monkeypatch.setattr(backward_thread, "gpus_in_use", lambda: gpus)
+    ours, threads = apex.optimize(kind().to(device)), set()
+    x = tokens(device=device) if kind is Decoder else torch.randn(2, 3, WIDTH, device=device)
+    next(ours.parameters()).register_hook(lambda _: threads.add(threading.get_ident()))
+    with torch.no_grad():
+        ours(x)
+    assert torch.autograd.is_multithreading_enabled()
+    for _ in range(2):  # the first graph goes between the second's forward and its backward
+        loss = ours(x).sum()
+        assert torch.autograd.is_multithreading_enabled() == (gpus == 2)
+        loss.backward()
+    assert (threads == {threading.get_ident()}) == (gpus == 1 or device.type == "cpu")
+    del loss
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_the_callers_own_choice_of_threads_stands(monkeypatch):
+    monkeypatch.setattr(backward_thread, "gpus_in_use", lambda: 1)
+    ours, x = apex.optimize(Encoder()), torch.randn(2, 3, WIDTH)
+    with torch.autograd.set_multithreading_enabled(False):
+        ours(x)
+        assert not torch.autograd.is_multithreading_enabled()
+    results = [ours(x)]
+    with torch.autograd.set_multithreading_enabled(True):
+        results.append(ours(x))
+        assert torch.autograd.is_multithreading_enabled()
+    results.clear()
+    assert torch.autograd.is_multithreading_enabled()
 
 
 def test_forced_kernels_serve_small_calls_too(kernel_device, small_calls):

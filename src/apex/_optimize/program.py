@@ -15,8 +15,8 @@ from apex._optimize.patterns.float8 import narrow_products
 from apex._optimize.patterns.graph import Finding, sort_nodes
 from apex._optimize.patterns.head import defer_logits
 from apex._optimize.patterns.linear import respell_linears
-from apex._optimize.patterns.mlp import fuse_mlps
-from apex._optimize.patterns.norm import fuse_norms
+from apex._optimize.patterns.mlp import fuse_gated_mlps, fuse_mlps
+from apex._optimize.patterns.norm import fuse_long_norms, fuse_norms
 from apex._optimize.patterns.projections import fuse_projections
 from apex._optimize.patterns.rope import fuse_ropes
 from apex._optimize.playback import played_back, sum_gradients_inside
@@ -41,8 +41,8 @@ PATTERNS = {
 # So it takes only the patterns that stand for many operations.
 LIGHT_PATTERNS: Patterns = {
     "head": defer_logits,
-    "norm": fuse_norms,
-    "mlp": functools.partial(fuse_mlps, least_operations=2),
+    "norm": fuse_long_norms,
+    "mlp": fuse_gated_mlps,
     "rope": fuse_ropes,
 }
 # Elements of its largest argument. A GPU passes over so many in microseconds, so the other patterns save it little.

@@ -13,6 +13,7 @@ from apex._optimize.route import Route
 from apex._optimize.tracing.reach import Reach
 from apex._optimize.tracing.refusal import Refusal
 from apex._optimize.tracing.trace import tracers
+from apex._runtime.backward_thread import keep_backward_here
 from apex._runtime.torch_private import is_plain_eager
 
 ATTRIBUTE = "_apex_site"
@@ -42,7 +43,8 @@ class Site:
         if (route := self.methods.get(name)) is None:
             route = self.methods[name] = self._route(is_method=True)
         if chosen := route.choose(module, method, args, kwargs):
-            return chosen[0](chosen[1], chosen[2], self.head)
+            keep_backward_here(result := chosen[0](chosen[1], chosen[2], self.head))
+            return result
         if route.latest.refusal:
             if method not in self._with_helpers:
                 self._with_helpers[method] = with_helpers(method, self._helper)

@@ -31,13 +31,13 @@ def upload(values: Iterable[int], device: torch.device) -> Tensor:
     if device.type != "cuda":
         return table.to(device)
     size = len(table)
-    with _lock, torch.inference_mode(False):
-        if not is_capturing(device):
-            if len(_spare) < max(_SPARE_ENTRIES // 2, 4 * size):
+    if not is_capturing(device):
+        if len(_spare) < max(_SPARE_ENTRIES // 2, 4 * size):
+            with _lock, torch.inference_mode(False):
                 _spare = torch.empty(max(_SPARE_ENTRIES, 8 * size), dtype=torch.int64, device="cpu", pin_memory=True)
-            source = table.pin_memory()  # PyTorch does not reuse this memory until the copy has run
-        else:
-            source = _spare[:size].copy_(table) if size <= len(_spare) else table.pin_memory()
-            _spare = _spare[size:]
-            _captured.append(source)
+        return table.pin_memory().to(device, non_blocking=True)  # PyTorch keeps the source until the copy has run
+    with _lock, torch.inference_mode(False):
+        source = _spare[:size].copy_(table) if size <= len(_spare) else table.pin_memory()
+        _spare = _spare[size:]
+        _captured.append(source)
     return source.to(device, non_blocking=True)

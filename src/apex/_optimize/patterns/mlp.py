@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -30,11 +30,18 @@ _INSIDE = ARITHMETIC | CURVES | _CUTS | {"relu", "to"}
 FUSED_MLP = "fused mlp"
 
 
-def fuse_mlps(graph: Graph, least_operations: int = 1) -> Iterator[Finding]:
-    """Those that have at least so many operations between their linear layers."""
-    for node in nodes_named(graph, ("linear",)):
-        if finding := _fuse_ending_at(node, least_operations):
-            yield finding
+class _Mlp(NamedTuple):
+    last: Node
+    down: Linear
+    between: Region
+    form: str
+    activation: str
+    first: Node
+    second: Node | None
+
+
+def fuse_mlps(graph: Graph) -> Iterator[Finding]:
+    yield from map(_fuse, _mlps_in(graph))
     for node in nodes_named(graph, CURVES | {"relu"}):
         if any(
             name_of(user) in ("linear", "") for last in descendants(node, _INSIDE | {"dropout"}) for user in last.users
@@ -44,21 +51,40 @@ def fuse_mlps(graph: Graph, least_operations: int = 1) -> Iterator[Finding]:
             )
 
 
-def _fuse_ending_at(last: Node, least_operations: int) -> Finding | None:
+def fuse_gated_mlps(graph: Graph) -> Iterator[Finding]:
+    """The others get PyTorch's one operator for their activation, if they spell it out."""
+    for mlp in _mlps_in(graph):
+        if mlp.form != "plain":
+            yield _fuse(mlp)
+        elif len(mlp.between.nodes) > 1:
+            hidden = add_call(mlp.down.input, hidden_of, mlp.first, None, mlp.form, mlp.activation)
+            put_in_place(mlp.down.input, hidden).meta["tensor"] = meta_of(mlp.first)
+
+
+def _mlps_in(graph: Graph) -> Iterator[_Mlp]:
+    return filter(None, map(_mlp_ending_at, nodes_named(graph, ("linear",))))
+
+
+def _mlp_ending_at(last: Node) -> _Mlp | None:
     down = linear_at(last)
     if down is None or name_of(down.input) not in _INSIDE or len(down.input.users) > 1:
         return None
     region = Region.ending_at(down.input, lambda node: name_of(node) in _INSIDE)
-    if region is None or len(region.nodes) < least_operations or not _is_fusable(region, down, last):
+    if region is None or not _is_fusable(region, down, last):
         return None
     for activation, (form, first, second) in itertools.product(_ACTIVATIONS, _forms(region)):
         if region.computes(hidden_of, first, second, form, activation):
-            finding = Finding("mlp", owner_of([*region.nodes, *region.leaves, last]))
-            options = {"down_bias": down.bias, "form": form, "activation": activation, "transposed": down.transposed}
-            tensors = _tensors(form, linear_at(first), linear_at(second), down)
-            put_in_place(last, add_call(last, fused_mlp, *tensors, **options), FUSED_MLP)
-            return finding
+            return _Mlp(last, down, region, form, activation, first, second)
     return None
+
+
+def _fuse(mlp: _Mlp) -> Finding:
+    last, down, between, form, activation, first, second = mlp
+    finding = Finding("mlp", owner_of([*between.nodes, *between.leaves, last]))
+    options = {"down_bias": down.bias, "form": form, "activation": activation, "transposed": down.transposed}
+    tensors = _tensors(form, linear_at(first), linear_at(second), down)
+    put_in_place(last, add_call(last, fused_mlp, *tensors, **options), FUSED_MLP)
+    return finding
 
 
 def _is_fusable(region: Region, down: Linear, last: Node) -> bool:

@@ -22,6 +22,7 @@ from apex._optimize.patterns.graph import (
     owner_of,
     put_in_place,
     shape_of,
+    tensor_inputs,
 )
 from apex._optimize.tracing.operators import ARITHMETIC, NORM_CORES
 from apex.nn.functional import layer_norm, rms_norm
@@ -36,6 +37,24 @@ def fuse_norms(graph: Graph) -> Iterator[Finding]:
             yield finding
     for core in nodes_named(graph, NORM_CORES):
         yield Finding("norm", core.meta["owner"], f"its `{name_of(core)}` is part of no norm that is known")
+
+
+def fuse_long_norms(graph: Graph) -> Iterator[Finding]:
+    """Those that are more than one operator."""
+    for core in nodes_named(graph, NORM_CORES):
+        if not _is_one_operator(core) and (finding := _fuse_around(core)):
+            yield finding
+
+
+def _is_one_operator(core: Node) -> bool:
+    """A layer norm with a module's own weights, and without a cast, be it autocast's."""
+    x, *weights = tensor_inputs(core)
+    return (
+        name_of(core) == "layer_norm"
+        and all(map(is_state, weights))
+        and "to" not in map(name_of, (x, *core.users))
+        and {meta_of(node).dtype for node in (core, x, *weights)} == {_dtype_used(core)}
+    )
 
 
 def _fuse_around(core: Node) -> Finding | None:
