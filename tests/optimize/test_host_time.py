@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._optimize import program
-from apex._optimize.patterns import mlp, norm
+from apex._optimize.patterns import mlp, norm, projections
 from apex._runtime import backward_thread
 from support import assert_close
 from support.optimize import WIDTH, Decoder, Gated, assert_same, fused, pair, tokens
@@ -73,6 +73,39 @@ def test_a_small_call_keeps_the_patterns_that_stand_for_many_operations(small_ca
     (ours, plain), batch = pair(Decoder(), skip=skip), tokens()
     assert_same(ours, plain, lambda model: model(batch))
     assert python_nodes(ours(batch)) & {"MlpBackward", "HeadLossBackward"} == {"HeadLossBackward", *nodes}
+
+
+class Attention(nn.Module):
+    def __init__(self, biases=(True,) * 3, key_heads=4, shows_keys=False):
+        super().__init__()
+        widths = WIDTH, key_heads * 8, key_heads * 8
+        self.q, self.k, self.v = (nn.Linear(WIDTH, width, bias) for width, bias in zip(widths, biases))
+        self.shows_keys = shows_keys
+
+    def forward(self, x):
+        q, k, v = (f(x).view(*x.shape[:2], -1, 8).transpose(1, 2) for f in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(q * 0.5, k, v, enable_gqa=True)
+        return torch.cat((mixed, k), 1) if self.shows_keys else mixed
+
+
+@pytest.mark.parametrize(
+    "options, most_bytes, products",
+    [
+        ({}, 2**20, 1),
+        ({"biases": (False,) * 3, "key_heads": 2}, 2**20, 1),
+        ({"biases": (True, False, True)}, 2**20, 3),
+        ({"shows_keys": True}, 2**20, 3),
+        ({}, 3 * WIDTH * WIDTH * 4 - 1, 3),
+    ],
+)
+def test_a_small_call_joins_narrow_projections(small_calls, monkeypatch, options, most_bytes, products):
+    monkeypatch.setattr(projections, "MOST_JOINED_BYTES", most_bytes)
+    (ours, plain), x = pair(Attention(**options)), torch.randn(2, 3, WIDTH)
+    assert_same(ours, plain, lambda model: model(x))
+    assert sum(node.name() in ("AddmmBackward0", "MmBackward0") for node in nodes_of(ours(x))) == products
+    for model in ours, plain:
+        model.k.requires_grad_(False)
+    assert_same(ours, plain, lambda model: model(x))
 
 
 class SpelledOut(nn.Module):

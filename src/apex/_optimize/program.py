@@ -17,7 +17,7 @@ from apex._optimize.patterns.head import defer_logits
 from apex._optimize.patterns.linear import respell_linears
 from apex._optimize.patterns.mlp import fuse_gated_mlps, fuse_mlps
 from apex._optimize.patterns.norm import fuse_long_norms, fuse_norms
-from apex._optimize.patterns.projections import fuse_projections
+from apex._optimize.patterns.projections import fuse_projections, join_projections
 from apex._optimize.patterns.rope import fuse_ropes
 from apex._optimize.playback import played_back, sum_gradients_inside
 from apex._optimize.tracing.inference import Ambience, rehearsal_of
@@ -38,12 +38,13 @@ PATTERNS = {
 }
 
 # A small call waits for the host, where an autograd node in Python costs more than a few of PyTorch's own.
-# So it takes only the patterns that stand for many operations.
+# So it gets such a node only for many operations, and otherwise fewer of PyTorch's.
 LIGHT_PATTERNS: Patterns = {
     "head": defer_logits,
     "norm": fuse_long_norms,
     "mlp": fuse_gated_mlps,
     "rope": fuse_ropes,
+    "qkv": join_projections,
 }
 # Elements of its largest argument. A GPU passes over so many in microseconds, so the other patterns save it little.
 SMALL = {"cuda": 2**22}
