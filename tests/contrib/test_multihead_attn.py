@@ -97,6 +97,17 @@ def test_follows_autocast(device, dtype):
         check(module, device, torch.float32, ["key_padding_mask", "attn_mask"], autocast=dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["key_padding_mask", "attn_mask"])
+def test_a_query_with_every_key_hidden_attends_to_nothing(device, dtype, name):
+    module, x = SelfMultiheadAttn(128, 2).to(device, dtype), torch.randn(8, 8, 128, device=device, dtype=dtype)
+    hidden = (torch.arange(8, device=device) == 3)[:, None].expand(8, 8)
+    output = module(x, x, x, **{name: hidden})[0]
+    rows = output if name == "attn_mask" else output.transpose(0, 1)
+    assert rows.flatten(1).any(1).tolist() == [row != 3 for row in range(8)]
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(output.sum(), module.parameters()))
+
+
 def test_dropout_follows_the_argument_and_not_the_mode(device):
     module, x = SelfMultiheadAttn(8, 1, dropout=0.5).to(device), torch.randn(6, 1, 8, device=device)
     calm = module.train()(x, x, x, is_training=False)[0]

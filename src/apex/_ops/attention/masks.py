@@ -23,7 +23,8 @@ def combine_masks(q: Tensor, k: Tensor, padding: Mask, time: Mask) -> Tensor | N
         mask = _converted(padding.values, padding.additive, q)[:, None, None]
     if time.values is not None:
         check_mask("attn_mask", time.values, time.additive, q, (q.shape[2], k.shape[2]), "queries")
-        mask = _joined(mask, _converted(time.values, time.additive, q)[None, None])
+        other = _converted(time.values, time.additive, q)[None, None]
+        mask = other if mask is None else mask + other
     return mask
 
 
@@ -39,11 +40,7 @@ def check_mask(name: str, mask: Tensor, additive: bool, x: Tensor, shape: tuple[
 
 
 def _converted(mask: Tensor, additive: bool, q: Tensor) -> Tensor:
-    return (mask.to(q.dtype) if additive else mask.logical_not()).contiguous()
-
-
-def _joined(mask: Tensor | None, other: Tensor) -> Tensor:
-    """No caller has both a padding mask and an additive time mask."""
-    if mask is None:
-        return other
-    return torch.where(other, mask, -torch.inf) if mask.is_floating_point() else other & mask
+    """What is added to the scores. Given booleans, cuDNN would show every key to a query that may see none."""
+    if additive:
+        return mask.to(q.dtype).contiguous()
+    return q.new_zeros(mask.shape).masked_fill(mask.bool(), -torch.inf)
