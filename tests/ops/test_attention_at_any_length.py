@@ -107,6 +107,14 @@ def test_an_expanded_mask_is_not_copied_in_full(monkeypatch):
     assert shapes == [(BATCH, 1, 1, ROUND)]
 
 
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_as_a_bias(kind):
+    (query, *others), mask = problem(5, 7, "cpu"), mask_of(kind, 5, 7, "cpu")
+    bias = any_length._as_bias(mask, query, 7)
+    assert bias.shape == (BATCH, HEADS, 5, 7) and all(stride % 16 == 0 for stride in bias.stride()[:3])
+    assert_close(*[F.scaled_dot_product_attention(query, *others, each) for each in (bias, mask)])
+
+
 def test_the_first_lengths_and_the_round_ones_keep_their_plans():
     lengths = [*range(10, 10 + MOST_PLANNED), 2 * ROUND, 99] * 2
     fleeting = [n for n in lengths if any_length._is_fleeting(*problem(n, n, "cpu")[:2])]
@@ -130,9 +138,8 @@ def test_masked_values_on_a_gpu(cudnn, size, kind):
             mask = mask_of(kind, queries, keys, cudnn)
             if kind == "one column":  # which PyTorch's fused kernels refuse
                 mask = mask.expand(-1, -1, -1, keys).contiguous()
-            assert_is_attention(attention_at_any_length, problem(queries, keys, cudnn), mask)
+            assert_is_attention(attention_at_any_length, problem(queries, keys, cudnn), mask, scale=0.1)
     assert plans == (set() if size == "small" else {(ROUND, ROUND)})
-    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(
@@ -142,8 +149,32 @@ def test_masked_values_on_a_gpu(cudnn, size, kind):
 def test_values_without_a_mask_on_a_gpu(cudnn, size, queries, keys, is_causal, planned):
     tensors = problem(queries, keys, cudnn, key_heads=2)
     with Plans() as plans:
-        assert_is_attention(attention_at_any_length, tensors, None, is_causal, enable_gqa=True)
+        assert_is_attention(attention_at_any_length, tensors, None, is_causal, enable_gqa=True, scale=0.1)
     assert plans == (set() if size == "small" else {planned})
+
+
+@pytest.mark.parametrize("kind", ["pairs", None])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_the_result_is_laid_out_as_cudnns(cudnn, size, order, kind):
+    undone = [order.index(dim) for dim in range(4)]
+    tensors = [tensor.permute(order).contiguous().permute(undone) for tensor in problem(37, 37, cudnn)]
+    mask = kind and mask_of(kind, 37, 37, cudnn)
+    causal = F.scaled_dot_product_attention(*tensors, is_causal=True)
+    assert attention_at_any_length(*tensors, mask, is_causal=mask is None).stride() == causal.stride()
+
+
+def test_a_float32_mask_is_not_rounded(cudnn, size):
+    tensors, mask = problem(37, 37, cudnn), torch.randn(BATCH, 1, 37, 37, device=cudnn) + 1000
+    got, want = attention_at_any_length(*tensors, mask), F.scaled_dot_product_attention(*tensors, mask)
+    assert_close(got, want, roundings=2)
+
+
+def test_without_the_other_kernels_operators_a_small_call_is_padded(cudnn, size, monkeypatch):
+    monkeypatch.setattr(any_length, "flash_attention", None)
+    monkeypatch.setattr(any_length, "efficient_attention", None)
+    with Plans() as plans:
+        assert_is_attention(attention_at_any_length, problem(37, 37, cudnn), None, is_causal=True)
+    assert plans == {(ROUND, ROUND)}
 
 
 def test_more_queries_than_keys_do_not_see_padding(cudnn, size):

@@ -154,6 +154,24 @@ def test_with_one_gpu_backward_stays_on_the_callers_thread_while_a_graph_lives(d
     assert torch.autograd.is_multithreading_enabled()
 
 
+@pytest.mark.parametrize("where", ["in inference mode", "on another thread", "during backward"])
+def test_threads_come_back_at_the_next_call_if_the_last_graph_went(monkeypatch, where):
+    monkeypatch.setattr(backward_thread, "gpus_in_use", lambda: 1)
+    ours, x = apex.optimize(Encoder()), torch.randn(2, 3, WIDTH)
+    results = [ours(x)]
+    if where == "in inference mode":
+        torch.inference_mode()(results.clear)()
+    elif where == "on another thread":
+        (thread := threading.Thread(target=results.clear)).start()
+        thread.join()
+    else:
+        (leaf := torch.ones((), requires_grad=True)).register_hook(lambda _: results.clear())
+        leaf.backward()
+    with torch.no_grad():
+        ours(x)
+    assert not results and torch.autograd.is_multithreading_enabled()
+
+
 def test_the_callers_own_choice_of_threads_stands(monkeypatch):
     monkeypatch.setattr(backward_thread, "gpus_in_use", lambda: 1)
     ours, x = apex.optimize(Encoder()), torch.randn(2, 3, WIDTH)

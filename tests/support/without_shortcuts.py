@@ -25,6 +25,8 @@ GONE = [
     "torch._addmm_activation",
     "torch._fused_adam_",
     "torch._fused_adamw_",
+    "torch._scaled_dot_product_flash_attention",
+    "torch._scaled_dot_product_efficient_attention",
     "torch._weight_norm",
     "torch._utils._flatten_dense_tensors",
     "torch._utils._unflatten_dense_tensors",

@@ -14,7 +14,8 @@ from torch.autograd import is_multithreading_enabled, set_multithreading_enabled
 
 from apex._runtime.torch_private import gpus_in_use, is_in_backward
 
-_leases: "weakref.WeakValueDictionary[int, _Lease]" = weakref.WeakValueDictionary()
+_leases: "weakref.WeakValueDictionary[int, _Lease]" = weakref.WeakValueDictionary()  # by thread
+_switched_off: set[int] = set()  # the threads whose setting is our doing
 
 
 def backward_on_this_thread() -> contextlib.AbstractContextManager[None]:
@@ -25,10 +26,11 @@ def backward_on_this_thread() -> contextlib.AbstractContextManager[None]:
 
 def keep_backward_here(result: Any) -> None:
     """For as long as the graph of a tensor, or of a tuple's first, lives. No context can surround its `backward`."""
-    tensor = result[0] if type(result) is tuple and result else result
+    tensor, thread = result[0] if type(result) is tuple and result else result, threading.get_ident()
     node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
+    if thread in _switched_off and thread not in _leases:
+        _give_back(thread)
     if node is not None:
-        thread = threading.get_ident()
         node.metadata["apex"] = _leases.get(thread) or _leases.setdefault(thread, _Lease(thread))
 
 
@@ -36,11 +38,19 @@ class _Lease:
     """On one thread's setting. The graphs that are made there share it."""
 
     def __init__(self, thread: int) -> None:
-        if is_multithreading_enabled() and gpus_in_use() == 1 and not is_in_backward():
+        if is_multithreading_enabled() and gpus_in_use() == 1 and _would_last(thread):
             set_multithreading_enabled(False)
+            _switched_off.add(thread)
             weakref.finalize(self, _give_back, thread).atexit = False
 
 
 def _give_back(thread: int) -> None:
-    if threading.get_ident() == thread:
+    """Where it cannot, the model's next call does."""
+    if _would_last(thread):
         set_multithreading_enabled(True)
+        _switched_off.discard(thread)
+
+
+def _would_last(thread: int) -> bool:
+    """Inference mode and a backward pass put the setting back when they end."""
+    return threading.get_ident() == thread and not (torch.is_inference_mode_enabled() or is_in_backward())

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from apex._runtime.operands import follow_autocast, with_zeros
 from apex._runtime.torch_private import is_plain_eager
+from apex._runtime.torch_private.operators import efficient_attention, flash_attention
 from apex._runtime.torch_private.shortcuts import attention_order
 
 ROUND = 128  # multiples of this are few enough to have a plan each
@@ -45,13 +46,21 @@ def attention_at_any_length(
     mask = None if attn_mask is None else follow_autocast(attn_mask)
     arguments = (query, key, value, mask, dropout_p, is_causal)
     parameters = cuda.SDPAParams(*arguments, options.get("enable_gqa", False))
-    if cuda.can_use_cudnn_attention(parameters):
-        is_small = query.numel() * key.shape[2] < (SMALL if mask is None else SMALL_WITH_MASK)
-        if is_small and (cuda.can_use_flash_attention(parameters) or cuda.can_use_efficient_attention(parameters)):
-            return _without_cudnn(*arguments, **options)
-        if mask is not None or (is_causal and query.shape[2] <= key.shape[2]):  # nothing else would hide the new keys
-            return _padded(*arguments, **options)
-    return pytorchs_attention(*arguments, **options)
+    if not cuda.can_use_cudnn_attention(parameters):
+        return pytorchs_attention(*arguments, **options)
+    # By their operators, since PyTorch's switches between kernels would act on other threads too.
+    is_small = query.numel() * key.shape[2] < (SMALL if mask is None else SMALL_WITH_MASK)
+    fits_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
+    if is_small and flash_attention and cuda.can_use_flash_attention(parameters):
+        result = flash_attention(query, key, value, dropout_p, is_causal, scale=options.get("scale"))[0]
+    elif is_small and fits_mask and efficient_attention and cuda.can_use_efficient_attention(parameters):
+        bias = None if mask is None else _as_bias(mask, query, key.shape[2])
+        result = efficient_attention(query, key, value, bias, True, dropout_p, is_causal, scale=options.get("scale"))[0]
+    elif mask is not None or (is_causal and query.shape[2] <= key.shape[2]):  # nothing else would hide the new keys
+        result = _padded(*arguments, **options)
+    else:
+        return pytorchs_attention(*arguments, **options)
+    return _in_order_of(query, result)
 
 
 def _is_cudnn_first() -> bool:
@@ -67,22 +76,32 @@ def _is_fleeting(query: Tensor, key: Tensor) -> bool:
     return (queries, keys) not in planned
 
 
-def _without_cudnn(*arguments: Any, **options: Any) -> Tensor:
-    cuda.enable_cudnn_sdp(False)
-    try:
-        return pytorchs_attention(*arguments, **options)
-    finally:
-        cuda.enable_cudnn_sdp(True)
+def _as_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """What the memory-efficient kernel adds to the scores. Its rows must be aligned."""
+    mask = _unexpanded(mask)
+    bias = query.new_full((*mask.shape[:-1], keys + -keys % 16), -torch.inf)[..., :keys]
+    bias = bias.masked_fill_(mask, 0) if mask.dtype is torch.bool else bias.copy_(mask)
+    return bias.expand(*query.shape[:3], keys)
 
 
 def _padded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any, **options: Any) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
     rows, columns = -queries % ROUND, -keys % ROUND
     if mask is not None:
-        mask = mask[tuple([slice(None if stride else 1) for stride in mask.stride()])]  # not to copy what is expanded
-        mask = mask.expand(*mask.shape[:-1], keys)
-        hidden = False if mask.dtype is torch.bool else -torch.inf
-        mask = F.pad(mask, (0, columns, 0, rows if mask.shape[-2] > 1 else 0), value=hidden)
+        mask, hidden = _unexpanded(mask), False if mask.dtype is torch.bool else -torch.inf
+        widths = (0, columns, 0, rows if mask.shape[-2] > 1 else 0)
+        mask = F.pad(mask.expand(*mask.shape[:-1], keys), widths, value=hidden)
     longer = with_zeros(query, 0, rows), with_zeros(key, 0, columns), with_zeros(value, 0, columns)
-    result = pytorchs_attention(*longer, mask, *others, **options)[:, :, :queries]
-    return result.transpose(1, 2).contiguous().transpose(1, 2)  # as the fused kernels lay it out
+    return pytorchs_attention(*longer, mask, *others, **options)[:, :, :queries]
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    return mask[tuple([slice(None if stride else 1) for stride in mask.stride()])] if 0 in mask.stride() else mask
+
+
+def _in_order_of(query: Tensor, result: Tensor) -> Tensor:
+    """Dense, and laid out as cuDNN's result would be, since the caller may `view` it."""
+    order = sorted(range(4), key=query.stride, reverse=True)
+    if (ordered := result.permute(order)).is_contiguous():
+        return result
+    return ordered.contiguous().permute([order.index(dim) for dim in range(4)])
