@@ -163,10 +163,10 @@ def test_the_result_is_laid_out_as_cudnns(cudnn, size, order, kind):
     assert attention_at_any_length(*tensors, mask, is_causal=mask is None).stride() == causal.stride()
 
 
-def test_a_float32_mask_is_not_rounded(cudnn, size):
-    tensors, mask = problem(37, 37, cudnn), torch.randn(BATCH, 1, 37, 37, device=cudnn) + 1000
-    got, want = attention_at_any_length(*tensors, mask), F.scaled_dot_product_attention(*tensors, mask)
-    assert_close(got, want, roundings=2)
+def test_a_mask_of_another_dtype_is_left_to_pytorch(cudnn, size, monkeypatch):
+    mask = torch.randn(BATCH, 1, 37, 37, device=cudnn)
+    monkeypatch.setattr(any_length, "pytorchs_attention", lambda q, k, v, given, *_: given)
+    assert attention_at_any_length(*problem(37, 37, cudnn), mask) is mask
 
 
 def test_without_the_other_kernels_operators_a_small_call_is_padded(cudnn, size, monkeypatch):

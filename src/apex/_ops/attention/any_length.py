@@ -1,6 +1,6 @@
 """Scaled dot-product attention that does not wait for cuDNN to plan each new length.
 
-On an H100 a plan takes 0.2 s, and 2 s with a mask. So once lengths keep changing, a small call goes to PyTorch's other
+On an H100 the plans for a length take over 0.1 s. So once lengths keep changing, a small call goes to PyTorch's other
 fused kernels, which need no plan, and a large one is padded to a length that recurs.
 """
 
@@ -46,14 +46,14 @@ def attention_at_any_length(
     mask = None if attn_mask is None else follow_autocast(attn_mask)
     arguments = (query, key, value, mask, dropout_p, is_causal)
     parameters = cuda.SDPAParams(*arguments, options.get("enable_gqa", False))
-    if not cuda.can_use_cudnn_attention(parameters):
+    fits_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
+    if not (fits_mask and cuda.can_use_cudnn_attention(parameters)):
         return pytorchs_attention(*arguments, **options)
     # By their operators, since PyTorch's switches between kernels would act on other threads too.
     is_small = query.numel() * key.shape[2] < (SMALL if mask is None else SMALL_WITH_MASK)
-    fits_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
     if is_small and flash_attention and cuda.can_use_flash_attention(parameters):
         result = flash_attention(query, key, value, dropout_p, is_causal, scale=options.get("scale"))[0]
-    elif is_small and fits_mask and efficient_attention and cuda.can_use_efficient_attention(parameters):
+    elif is_small and efficient_attention and cuda.can_use_efficient_attention(parameters):
         bias = None if mask is None else _as_bias(mask, query, key.shape[2])
         result = efficient_attention(query, key, value, bias, True, dropout_p, is_causal, scale=options.get("scale"))[0]
     elif mask is not None or (is_causal and query.shape[2] <= key.shape[2]):  # nothing else would hide the new keys
