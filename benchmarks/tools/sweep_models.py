@@ -19,7 +19,7 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import apex
-from apex._optimize import playback
+from apex._optimize import playback, program
 from apex._runtime.signatures import forget_all
 
 TOLERANCE = 1e-4  # of the loss, and of the norm of all gradients. float32 errs by about 1e-6
@@ -91,7 +91,7 @@ def judged(name):
     signal.alarm(PATIENCE)
     try:
         plain = built(name)
-        ours = copy.deepcopy(plain)
+        ours, light = copy.deepcopy(plain), copy.deepcopy(plain)
         wanted = [step(plain, use_cache) for use_cache in (True, False)]
         if not all(value.isfinite().all() for pair in wanted for value in pair):
             raise ValueError("not finite")
@@ -100,7 +100,9 @@ def judged(name):
     try:
         apex.optimize(ours)
         found = [step(ours, use_cache) for use_cache in (True, False)]
-        errors = [(got - want).norm() / want.norm() for pair in zip(found, wanted) for got, want in zip(*pair)]
+        with mock.patch.dict(program.SMALL, cpu=program.SMALL["cuda"]), mock.patch.object(program, "_remembered", {}):
+            pairs = [*zip(found, wanted), (step(apex.optimize(light), False), wanted[-1])]
+        errors = [(got - want).norm() / want.norm() for pair in pairs for got, want in zip(*pair)]
         with mock.patch.object(playback, "PLAIN_CALLS", 0):
             forget_all()
             later = step(ours, False)

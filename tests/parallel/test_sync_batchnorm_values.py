@@ -7,6 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from apex._ops.batch_norm.course import Settings
+from apex._ops.batch_norm.operation import BATCH_NORM
 from apex.parallel import SyncBatchNorm
 from support import FLOATS, assert_close, no_host_sync, saved_tensors
 from support.accesses import accesses_stay_inside
@@ -203,6 +205,13 @@ def test_only_a_shape_that_keeps_coming_is_recorded(kernel_device):
         for rows, recorded in ((8, 0), (9, 0), (8, 0), (8, 4), (8, 4)):
             check_step(layer, batch((rows, 4), kernel_device))
             assert record.call_count == recorded
+
+
+@pytest.mark.parametrize("side, channels_last, is_small", [(56, False, True), (224, False, False), (224, True, True)])
+def test_long_channels_do_not_go_to_pytorchs_operator(side, channels_last, is_small):
+    x, vectors = torch.empty(8, 3, side, side, device="meta"), torch.empty(4, 3, device="meta")
+    settings = Settings(True, 0.1, 1, 1e-5, False, False, channels_last)
+    assert BATCH_NORM.is_small(x, None, *vectors, None, *settings) == is_small
 
 
 def test_three_launches_each_way_and_only_the_input_is_kept(kernel_device, launches):

@@ -15,6 +15,8 @@ from apex._runtime.torch_private import is_plain_eager
 
 # Below this many elements, PyTorch's operator has finished before Python could have launched ours.
 SMALL = 2**24
+# Unless channels are last, it gives each to one block of threads, so a channel may have only this many.
+SMALL_CHANNEL = 2**17
 
 
 class BatchNorm(Operation):
@@ -49,6 +51,7 @@ class BatchNorm(Operation):
         (x, z), settings = arguments[:2], Settings(*arguments[7:])
         return (
             x.numel() < SMALL
+            and (settings.channels_last or settings.axis == -1 or x.numel() < SMALL_CHANNEL * x.shape[1])
             and not (settings.is_shared or settings.relu or z is not None or settings.momentum is None)
             and needs_no_cast(x, settings.axis, settings.from_batch)
             and all(vector is not None and vector.dtype is torch.float32 for vector in arguments[2:6])
