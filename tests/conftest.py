@@ -104,8 +104,7 @@ def as_in_a_fresh_process(monkeypatch):
     forget_model_parallelism()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    if backward_thread._leases:  # a graph that waits in a cycle would keep autograd's threads off
-        gc.collect()
+    backward_thread._leases.clear()  # a graph that is left in a cycle would keep autograd's threads off
     backward_thread.keep_backward_here(None)
     forget_all()  # a test may have changed launch settings
 

@@ -28,8 +28,7 @@ def keep_backward_here(result: Any) -> None:
     """For as long as the graph of a tensor, or of a tuple's first, lives. No context can surround its `backward`."""
     tensor, thread = result[0] if type(result) is tuple and result else result, threading.get_ident()
     node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
-    if thread in _switched_off and thread not in _leases:
-        _give_back(thread)
+    _give_back(thread)
     if node is not None:
         node.metadata["apex"] = _leases.get(thread) or _leases.setdefault(thread, _Lease(thread))
 
@@ -45,8 +44,8 @@ class _Lease:
 
 
 def _give_back(thread: int) -> None:
-    """Where it cannot, the model's next call does."""
-    if _would_last(thread):
+    """Once the lease has ended. Where it cannot, the model's next call does."""
+    if thread in _switched_off and thread not in _leases and _would_last(thread):
         set_multithreading_enabled(True)
         _switched_off.discard(thread)
 
