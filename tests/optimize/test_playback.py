@@ -22,7 +22,7 @@ from apex._runtime import one_node
 from apex._runtime.one_node import LEAST_NODES, OneNode
 from apex._runtime.tape import Unrepeatable
 from support.optimize import WIDTH, Decoder, Gated, Norm, assert_same, outcome, pair, tokens
-from support.ranks import on_ranks
+from support.ranks import on_ranks, the_device
 
 PLAIN_CALLS = 3
 
@@ -353,11 +353,12 @@ class TwoTasks(nn.ModuleList):
 
 def has_an_unused_task_a_gradient(rank):
     playback.PLAIN_CALLS, program.SMALL, one_node.LEAST_NODES = PLAIN_CALLS, {}, 0
-    model = DistributedDataParallel(apex.optimize(TwoTasks([Branch(), Branch()])), find_unused_parameters=True)
+    tasks = TwoTasks([Branch(), Branch()]).to(the_device())
+    model = DistributedDataParallel(apex.optimize(tasks), find_unused_parameters=True)
     nodes = []
     model.module[1].register_forward_hook(lambda _, __, result: nodes.append(is_one_node(result)))
     for _ in range(PLAIN_CALLS):
-        model(torch.randn(4, WIDTH, requires_grad=True))[0].sum().backward()
+        model(torch.randn(4, WIDTH, device=the_device(), requires_grad=True))[0].sum().backward()
     return nodes[-1], model.module[1].v.weight.grad is not None
 
 
