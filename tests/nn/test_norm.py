@@ -72,7 +72,7 @@ def test_several_normalised_dimensions(group_size, device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("has_weight", "has_bias"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("has_weight", "has_bias"), list(itertools.product([False, True], repeat=2)))
 def test_layer_norm(dtype, has_weight, has_bias, device):
     """Cohere's has no bias."""
     x, weight, bias = leaf(device, 5, 40, dtype=dtype), leaf(device, 40, dtype=dtype), leaf(device, 40, dtype=dtype)

@@ -36,19 +36,19 @@ def formula(x, residual, weight, bias, input_bias, factors=1, rounded=None, **op
     return norm_formula(stored, weight, bias, **options), total
 
 
-def next_factors(leaves, dropout, centred=True):
-    """What the next call will multiply by. It depends on the path, and so on the kind of call."""
+def next_factors(leaves, dropout, centred=True, layout="dense"):
+    """What the next call will multiply by. It depends on the path, and PyTorch's on a GPU also on the layout."""
     x, *others = leaves
     with torch.random.fork_rng([x.device] if x.is_cuda else []):
         zeros = [None if tensor is None else torch.zeros_like(tensor) for tensor in others]
-        is_kept = call(torch.ones_like(x), *zeros, centred, dropout=dropout)[1] != 0
+        is_kept = call(LAYOUTS[layout](torch.ones_like(x)), *zeros, centred, dropout=dropout)[1] != 0
     return is_kept.double() / (1 - dropout)
 
 
 def check(leaves, used=(0, 1), layout="dense", dropout=0.0, centred=True, zero_centered=False):
     options, references = {"centred": centred, "zero_centered": zero_centered}, doubles(*leaves)
     laid = [None if tensor is None else LAYOUTS[layout](tensor) for tensor in leaves[:2]] + leaves[2:]
-    factors = next_factors(laid, dropout, centred) if dropout else 1
+    factors = next_factors(laid, dropout, centred, layout) if dropout else 1
     got = call(*laid, dropout=dropout, output_dtype="input", **options)
     want = formula(*references, factors, got[1], **options)
     assert (got[0].dtype, got[1].dtype) == (laid[0].dtype, sum(t for t in laid[:2] if t is not None).dtype)
@@ -77,7 +77,12 @@ def test_any_terms_shape_and_layout(dtype, device, shape, without, options):
     check(problem(device, *shape, dtype=dtype, without=without), **options)
 
 
-@pytest.mark.parametrize(("residual", "input_bias", "dropout"), itertools.product([0, 1], [0, 1], [0.0, 0.5]))
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dropout_straight_on_each_layout(layout, device):
+    check(problem(device, 2, 3, 20, without=["input_bias"]), layout=layout, dropout=0.3)
+
+
+@pytest.mark.parametrize(("residual", "input_bias", "dropout"), list(itertools.product([0, 1], [0, 1], [0.0, 0.5])))
 def test_each_sum(residual, input_bias, dropout, device):
     without = ["residual"] * (not residual) + ["input_bias"] * (not input_bias)
     for used in (0, 1), (0,), (1,):

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import os
 import re
 import sys
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,7 @@ def graph_replay():
     return lambda keep_alive=(norm, x): graph.replay()
 
 
+@mock.patch.dict(os.environ, APEX_BACKEND="triton")  # or a norm this small would take PyTorch's kernel
 def record(file):
     torch.manual_seed(0)
     steps = [fused_step(), plain_step(), graph_replay()]
